@@ -55,7 +55,9 @@ def install_peers(folder: Path, *, torch: bool) -> str:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     needs = [*project["build-system"]["requires"], *project["project"]["dependencies"], "wheel", "cuda-core>=1"]
     needs += [*project["project"]["optional-dependencies"]["cu13"], "numba-cuda"]
-    _pip_install(str(python), *needs, *(["torch>=2.14"] if torch else []))
+    if torch:  # first, since it pins cuda-toolkit, and pip cannot back down to a pin that has other extras than ours
+        _pip_install(str(python), "torch>=2.14")
+    _pip_install(str(python), *needs)
     return str(python)
 
 
