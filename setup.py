@@ -22,6 +22,7 @@ SHIMS = ("cudaly.sim.libcuda", "cudaly.sim.libnvidia-ml")
 INLINED = ("intrinsics", "unchecked")
 # Our flags come last and would win, so a level in CFLAGS takes the place of ours.
 OPTIMIZATION = [] if any(flag.startswith("-O") for flag in os.environ.get("CFLAGS", "").split()) else ["-O3"]
+FLAGS = [*OPTIMIZATION, "-g0", "-fno-plt", "-Wno-array-bounds"]
 DIRECTIVES = {
     "language_level": 3,
     # C types come from the .pxd files alone. Taken from annotations, `int` would turn 1.5 into 1 and `str` would
@@ -72,9 +73,8 @@ def hot_path() -> list[Extension]:
         twin = declarations.with_suffix(".pyx")
         source = twin if twin.exists() else declarations.with_suffix(".py")
         name = ".".join(declarations.with_suffix("").parts)
-        flags = [] if sys.platform == "win32" else [*OPTIMIZATION, "-g0", "-fno-plt", "-Wno-array-bounds"]
         extensions += cythonize(
-            Extension(name, [str(source)], extra_compile_args=flags),
+            Extension(name, [str(source)], extra_compile_args=[] if sys.platform == "win32" else FLAGS),
             build_dir="build/cython",
             compiler_directives=DIRECTIVES | {"no_gc": "# no cycles" in declarations.read_text()},
             force=stale,

@@ -254,7 +254,7 @@ EVERYDAY_ROWS = [
     Row(
         "allocate and free 1 KiB",
         {
-            CUDALY: ["empty(256)", "empty(256, stream=stream)"],
+            CUDALY: ["empty(256)", "empty((256,))", "empty((256,), stream=stream)"],
             CORE: ["device.allocate(1024, stream=stream)", "pool.allocate(1024, stream=stream)"],
             TORCH: "empty(256, device=device)",
             CUPY: ["empty(256, 'f')", "alloc(1024)"],

@@ -10,12 +10,12 @@ import numpy.typing as npt
 from cudaly._array import copies, host, imports
 from cudaly._array.view import View
 from cudaly._core import intrinsics
+from cudaly._core.arguments import closed_error
 from cudaly._core.context import Resident
 from cudaly._core.device import Device, device_at
 from cudaly._core.streamlike import queue_for
 from cudaly._driver import calls
 from cudaly._memory import ordering
-from cudaly.errors import ClosedError
 from cudaly.protocols import ArrayLike, StreamLike
 
 Array = TypeVar("Array", bound="ArrayBase")
@@ -151,7 +151,7 @@ class ArrayBase(Resident):
     def _open(self) -> View:
         view = self._view
         if view is None:
-            raise ClosedError(f"{self!r} has been closed and takes no more calls. Make a new array.")
+            raise closed_error(self, "array")
         return view
 
 

@@ -1,14 +1,15 @@
 cimport cython
 
 from cudaly._array.base cimport ArrayBase, view_of, wrap
-from cudaly._array.view cimport View, allocate_view, element_type
+from cudaly._array.view cimport ElementType, View, allocate_view, element_type
 from cudaly._core cimport scope
 from cudaly._core.context cimport Context
-from cudaly._core.device cimport device_at, driver_device, named_device
+from cudaly._core.device cimport named_device
 from cudaly._core.queue cimport Queue
-from cudaly._core.streamlike cimport current_queue, named_queue
+from cudaly._core.streamlike cimport as_queue, current_queue, named_queue
 from cudaly._memory.arena cimport Arena, default_arena
 
 
+cdef inline View _allocate(shape, dtype, device, stream, pool)
 @cython.locals(arena=Arena, queue=Queue, context=Context)
-cdef View _allocate(shape, dtype, device, stream, pool)
+cdef View _allocate_at(shape, ElementType element, device, stream, pool)

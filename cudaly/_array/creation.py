@@ -11,13 +11,13 @@ import numpy.typing as npt
 from cudaly._array import dtypes, fill, host, imports, several
 from cudaly._array.array import DeviceArray, ScalarT
 from cudaly._array.base import ArrayBase, ShapeLike, view_of, wrap
-from cudaly._array.view import View, allocate_view, element_type
+from cudaly._array.view import ElementType, View, allocate_view, element_type
 from cudaly._core import scope
 from cudaly._core.arguments import describe
 from cudaly._core.context import Context
-from cudaly._core.device import device_at, driver_device, named_device
+from cudaly._core.device import named_device
 from cudaly._core.stream import as_stream
-from cudaly._core.streamlike import current_queue, named_queue
+from cudaly._core.streamlike import as_queue, current_queue, named_queue
 from cudaly._memory import pools
 from cudaly._memory.arena import default_arena
 from cudaly.errors import InvalidDeviceError
@@ -167,22 +167,23 @@ def gather(arrays: Iterable[DeviceArray[ScalarT]], device: DeviceLike, axis: Sup
 
 def _allocate(shape: object, dtype: object, device: object, stream: object, pool: object) -> View:
     element = element_type(dtype)
+    if device is None and pool is None:
+        queue = as_queue(stream)
+        return allocate_view(shape, element, default_arena(queue.context.index), queue)
+    return _allocate_at(shape, element, device, stream, pool)
+
+
+def _allocate_at(shape: object, element: ElementType, device: object, stream: object, pool: object) -> View:
+    """With a device or a pool. All that is named must agree."""
     scope.sync()
     arena = None if pool is None else pools.open_arena(pool)
-    queue = None if stream is None else named_queue(stream)
-    if device is not None:
-        context = named_device(device)._context
-    elif arena is not None:
-        context = arena.context
-    else:
-        context = (driver_device() if queue is None else device_at(queue.context.index))._context
-    if queue is None:
-        queue = current_queue(context)
+    context = arena.context if device is None and arena is not None else named_device(device)._context
+    queue = current_queue(context) if stream is None else named_queue(stream)
     if queue.context.index != context.index:
         raise InvalidDeviceError(f"Cannot make an array on {context} with {queue}. Give a stream of that device.")
     if arena is not None and arena.context is not context:
         raise InvalidDeviceError(f"Cannot make an array on {context} from {arena}. Give a pool of that device.")
-    return allocate_view(shape, element, default_arena(context) if arena is None else arena, queue)
+    return allocate_view(shape, element, default_arena(context.index) if arena is None else arena, queue)
 
 
 def _filled(

@@ -38,11 +38,10 @@ def as_shape(value: object, itemsize: int) -> Axes:
 
 
 def c_strides(shape: Axes, itemsize: int) -> Axes:
-    strides, stride = [], itemsize
-    for length in reversed(shape):
-        strides.append(stride)
-        stride *= length or 1
-    return tuple(reversed(strides))
+    strides = [itemsize] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * (shape[axis] or 1)
+    return tuple(strides)
 
 
 def index(shape: Axes, strides: Axes, key: object) -> tuple[int, Axes, Axes]:

@@ -1,6 +1,8 @@
 # no cycles
 cimport cython
 
+from cudaly._array cimport layout
+from cudaly._core cimport intrinsics
 from cudaly._core.context cimport Context
 from cudaly._core.queue cimport Queue
 from cudaly._memory.allocation cimport allocate
@@ -8,17 +10,20 @@ from cudaly._memory.arena cimport Arena, default_arena
 from cudaly._memory.memory cimport Memory
 from cudaly._memory.region cimport Region
 
-cdef object _SMALL
+cdef Py_ssize_t _SMALL, _MOST_AXES
+cdef unsigned _SHARED_SHAPES
+cdef list _vector_shapes
 cdef dict _element_types
 
 
 @cython.final
 cdef class ElementType:
-    cdef object dtype
+    cdef object dtype, scalar_type
     cdef Py_ssize_t itemsize
     cdef tuple strides
 
 
+@cython.final
 cdef class View(Region):
     cdef readonly object dtype
     cdef readonly bint conjugated, readonly
@@ -32,11 +37,17 @@ cdef class View(Region):
     cdef inline View _sibling(self)
 
 
+cdef ElementType _latest
+
 cpdef ElementType element_type(spec)
-cpdef View new_view(shape, dtype, Context context, Queue queue, Arena pool=*)
-@cython.locals(itemsize=Py_ssize_t, nbytes=Py_ssize_t, length=Py_ssize_t, lengths=tuple, strides=tuple)
+cpdef View new_view(shape, dtype, Context context, Queue queue)
+@cython.locals(size=Py_ssize_t, lengths=tuple, strides=tuple)
 cpdef View allocate_view(shape, ElementType element, Arena arena, Queue queue)
+@cython.locals(size=Py_ssize_t)
+cdef inline Py_ssize_t _simple_size(shape) except -1
+@cython.locals(slot=cython.uint, shape=tuple)
+cdef inline tuple _vector_shape(unsigned length)
+cdef ElementType _find_element_type(spec)
 @cython.locals(view=View)
-cdef inline View _view_over(Memory memory, Py_ssize_t ptr, tuple shape, tuple strides, dtype, Py_ssize_t itemsize, bint readonly)
-cdef inline tuple _simple_shape(shape)
+cdef inline View _blank_view(Memory memory, dtype, bint readonly)
 cdef inline tuple _swap_last(tuple axes)

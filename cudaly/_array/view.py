@@ -1,9 +1,12 @@
 """An array without its public face: typed elements in a region of device memory. Making a view touches no GPU."""
 
+import math
+
 import numpy as np
 
 from cudaly._array import layout
 from cudaly._array.dtypes import as_dtype
+from cudaly._core import intrinsics
 from cudaly._core.context import Context
 from cudaly._core.queue import Queue
 from cudaly._memory.allocation import allocate
@@ -12,18 +15,25 @@ from cudaly._memory.memory import Memory
 from cudaly._memory.region import Region
 
 _SMALL = 1 << 28  # two such factors and an item size cannot overflow
-_element_types: dict[type, "ElementType"] = {}
+_MOST_AXES = layout.MOST_AXES
+_SHARED_SHAPES = 61
+_vector_shapes: list[tuple[int, ...]] = [(0,)] * _SHARED_SHAPES
+_element_types: dict[type | str, "ElementType"] = {}
 
 
 class ElementType:
     """A checked dtype, with what is slow to ask NumPy for."""
 
-    __slots__ = ("dtype", "itemsize", "strides")
+    __slots__ = ("dtype", "scalar_type", "itemsize", "strides")
 
     def __init__(self, dtype: np.dtype[np.generic]) -> None:
         self.dtype = dtype
+        self.scalar_type = dtype.type
         self.itemsize = dtype.itemsize
         self.strides = (dtype.itemsize,)  # of a vector
+
+
+_latest = ElementType(np.dtype(np.float32))  # that was asked for: most programs keep to one
 
 
 class View(Region):
@@ -98,21 +108,16 @@ class View(Region):
         return view
 
     def _sibling(self) -> "View":
-        view = View.__new__(View)
-        view.memory = self.memory
-        view.dtype = self.dtype
+        view = _blank_view(self.memory, self.dtype, self.readonly)
         view.conjugated = self.conjugated
-        view.readonly = self.readonly
         return view
 
 
 def element_type(spec: object) -> ElementType:
-    element = _element_types.get(spec) if isinstance(spec, type) else None
-    if element is None:
-        dtype = as_dtype(spec)
-        element = _element_types.get(dtype.type)
-        if element is None:
-            element = _element_types[dtype.type] = ElementType(dtype)
+    global _latest
+    element = _latest
+    if spec is not element.scalar_type and spec is not element.dtype:
+        element = _latest = _find_element_type(spec)
     return element
 
 
@@ -124,59 +129,69 @@ def view_over(
     dtype: np.dtype[np.generic],
     readonly: bool,
 ) -> View:
-    return _view_over(memory, ptr, shape, strides, dtype, dtype.itemsize, readonly)
+    view = _blank_view(memory, dtype, readonly)
+    view.lay_out(ptr, shape, strides, dtype.itemsize)
+    return view
 
 
-def new_view(
-    shape: object, dtype: np.dtype[np.generic], context: Context, queue: Queue, pool: Arena | None = None
-) -> View:
+def new_view(shape: object, dtype: np.dtype[np.generic], context: Context, queue: Queue) -> View:
     """A new array in C order, whose allocation is ordered on `queue`. `shape` is checked here."""
-    return allocate_view(shape, element_type(dtype), default_arena(context) if pool is None else pool, queue)
+    return allocate_view(shape, element_type(dtype), default_arena(context.index), queue)
 
 
 def allocate_view(shape: object, element: ElementType, arena: Arena, queue: Queue) -> View:
-    itemsize = element.itemsize
-    lengths = _simple_shape(shape)
-    if lengths is None:
-        lengths = layout.as_shape(shape, itemsize)
-        strides = layout.c_strides(lengths, itemsize)
+    size = _simple_size(shape)
+    lengths: tuple[int, ...]
+    if size and type(shape) is int:
+        lengths = _vector_shape(size)
+    elif size and type(shape) is tuple:
+        lengths = shape
     else:
-        strides = element.strides if len(lengths) == 1 else (lengths[1] * itemsize, itemsize)
-    nbytes = itemsize
-    for length in lengths:
-        nbytes *= length
-    memory = allocate(arena, nbytes, queue)
-    return _view_over(memory, memory.value, lengths, strides, element.dtype, itemsize, False)
+        lengths = layout.as_shape(shape, element.itemsize)
+        size = math.prod(lengths)
+    strides = element.strides if len(lengths) == 1 else layout.c_strides(lengths, element.itemsize)
+    memory = allocate(arena, size * element.itemsize, queue)
+    view = _blank_view(memory, element.dtype, False)
+    view.lay_out_in_c_order(memory.value, lengths, strides, element.itemsize, size)
+    return view
 
 
-def _view_over(
-    memory: Memory,
-    ptr: int,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    dtype: np.dtype[np.generic],
-    itemsize: int,
-    readonly: bool,
-) -> View:
+def _simple_size(shape: object) -> int:
+    """The elements in a shape that needs no more checking, as most do. Otherwise 0."""
+    if type(shape) is not tuple:
+        return intrinsics.natural_below(shape, _SMALL)
+    size = 1 if len(shape) <= _MOST_AXES else 0
+    for length in shape:
+        size = size * intrinsics.natural_below(length, _SMALL) if size < _SMALL else 0
+    return size
+
+
+def _vector_shape(length: int) -> tuple[int, ...]:
+    """Programs keep to a few lengths, and to find a tuple costs a fifth of making one."""
+    slot = length % _SHARED_SHAPES
+    shape = _vector_shapes[slot]
+    if intrinsics.natural_below(shape[0], _SMALL) != length:
+        shape = _vector_shapes[slot] = (length,)
+    return shape
+
+
+def _find_element_type(spec: object) -> ElementType:
+    element = _element_types.get(spec) if isinstance(spec, type) or type(spec) is str else None
+    if element is None:
+        dtype = as_dtype(spec)
+        element = _element_types.setdefault(dtype.type, ElementType(dtype))
+        if type(spec) is str:
+            _element_types[spec] = element
+    return element
+
+
+def _blank_view(memory: Memory, dtype: np.dtype[np.generic], readonly: bool) -> View:
     view = View.__new__(View)
     view.memory = memory
     view.dtype = dtype
     view.conjugated = False
     view.readonly = readonly
-    view.lay_out(ptr, shape, strides, itemsize)
     return view
-
-
-def _simple_shape(shape: object) -> tuple[int, ...] | None:
-    """A vector's or a matrix's shape that needs no more checking, as most do."""
-    if type(shape) is int:
-        return (shape,) if 0 < shape < _SMALL else None
-    if type(shape) is not tuple or not 1 <= len(shape) <= 2:
-        return None
-    for length in shape:
-        if type(length) is not int or not 0 < length < _SMALL:
-            return None
-    return shape
 
 
 def _swap_last(axes: tuple[int, ...]) -> tuple[int, ...]:

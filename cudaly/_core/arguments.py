@@ -1,13 +1,20 @@
 """Checks on plain arguments. They are made by hand so that the plain and compiled forms refuse the same values."""
 
+import math
 import numbers
 import operator
+
+from cudaly.errors import ClosedError
 
 
 def describe(value: object) -> str:
     """A value and its type, short enough for an error message."""
     text = repr(value)
     return f"{text if len(text) <= 80 else text[:77] + '...'} ({type(value).__name__})"
+
+
+def closed_error(closed: object, kind: str) -> ClosedError:
+    return ClosedError(f"{closed!r} has been closed and takes no more calls. Make a new {kind}.")
 
 
 def as_integer(value: object) -> int | None:
@@ -32,7 +39,10 @@ def integer(value: object, name: str, lowest: int, highest: int) -> int:
 def seconds(timeout: object) -> float:
     if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
         raise TypeError(f"timeout must be a number of seconds or None, not {describe(timeout)}.")
-    limit = float(timeout)
+    try:
+        limit = float(timeout)
+    except OverflowError:
+        limit = -math.inf if timeout < 0 else math.inf
     if not limit >= 0:
         raise ValueError(f"timeout must be 0 or more seconds, or None for no limit, not {timeout!r}.")
     return limit

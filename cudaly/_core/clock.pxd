@@ -11,7 +11,7 @@ cdef class Clock:
     cdef readonly Context context
     cdef readonly long long finished
 
-    cpdef bint has_finished(self, long long tick) except -1
+    cpdef bint has_finished(self, long long tick) noexcept
     cpdef finish(self, long long tick)
 
 
@@ -34,4 +34,4 @@ cdef class Stamp:
     cpdef finish(self)
 
 
-cpdef long long next_tick() except -1
+cpdef long long next_tick() noexcept

@@ -1,10 +1,11 @@
 cimport cython
 
-from cudaly._core cimport scope
+from cudaly._core cimport intrinsics, scope
 from cudaly._core.context cimport Context, Resident
 from cudaly._driver cimport calls
 
 cdef tuple _devices
+cdef DeviceBase _latest
 
 
 cdef class DeviceBase(Resident):
@@ -16,6 +17,8 @@ cdef class BoundOnce:
     cdef object _method
     cdef list _bound
 
+    cdef list _bind_all(self)
+
 
 cpdef DeviceBase current_device()
 cpdef DeviceBase as_device(device)
@@ -26,7 +29,9 @@ cpdef bint is_known() except -1
 cpdef DeviceBase device_at(Py_ssize_t index)
 @cython.locals(device=DeviceBase)
 cpdef DeviceBase driver_device()
-cdef inline int _index_of(DeviceBase device) except -1
+@cython.locals(device=DeviceBase)
+cdef DeviceBase _device_with(Py_ssize_t context)
+cdef inline int _index_of(DeviceBase device) noexcept
 cdef tuple _all()
 @cython.locals(device=DeviceBase)
 cdef DeviceBase _new_device(index)

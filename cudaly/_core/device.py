@@ -4,7 +4,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING, Self
 
-from cudaly._core import arguments, naming, scope, waiting
+from cudaly._core import arguments, intrinsics, naming, scope, waiting
 from cudaly._core.attributes import DeviceAttribute
 from cudaly._core.context import Context, Resident, Under
 from cudaly._core.properties import ComputeCapability, DeviceProperties, MemoryInfo, read_properties
@@ -20,6 +20,7 @@ after_peer_link: list[Callable[[int], None]] = []
 """Told of the device whose memory was opened. The driver's pools ignore peer access unless they are told too."""
 
 _devices: tuple["Device", ...] = ()
+_latest: "Device | None" = None  # that was found to be current, and most likely still is
 
 
 class DeviceBase(Resident):
@@ -137,9 +138,12 @@ class BoundOnce:
     def __get__(self, instance: "DeviceBase | None", owner: type | None) -> object:
         if instance is None:
             return self._method
-        if not self._bound:
-            self._bound = [self._method.__get__(known) for known in _devices]
-        return self._bound[_index_of(instance)]
+        bound = intrinsics.item(self._bound, _index_of(instance))
+        return self._bind_all()[_index_of(instance)] if bound is None else bound
+
+    def _bind_all(self) -> list[object]:
+        self._bound = [self._method.__get__(known) for known in _devices]
+        return self._bound
 
 
 class Device(DeviceBase):
@@ -225,14 +229,22 @@ def device_at(index: int) -> Device:
 
 def driver_device() -> Device:
     """The current device, for a caller that has synced the scope."""
-    known = _all()
+    global _latest
+    device = _all()[0] if _latest is None else _latest  # which also starts the driver
     handle = calls.get_context()
-    if not handle:
-        return known[0]
-    for device in known:
-        if device._context.handle == handle:
+    if device._context.handle != handle or not handle:
+        device = _device_with(handle)
+    _latest = device
+    return device
+
+
+def _device_with(context: int) -> Device:
+    if not context:
+        return _devices[0]
+    for device in _devices:
+        if device._context.handle == context:
             return device
-    return known[calls.context_device()]
+    return _devices[calls.context_device()]
 
 
 def _index_of(device: DeviceBase) -> int:

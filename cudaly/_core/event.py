@@ -10,7 +10,7 @@ from cudaly._core.marker import BLOCKING, INTERPROCESS, UNTIMED, Marker, adopt_m
 from cudaly._core.queue import Queue
 from cudaly._core.streamlike import as_queue
 from cudaly._driver import streams
-from cudaly.errors import ClosedError, CudaError, InvalidDeviceError
+from cudaly.errors import CudaError, InvalidDeviceError
 from cudaly.protocols import DeviceLike, StreamLike
 
 _UNTIMED = UNTIMED  # a C constant when compiled
@@ -141,7 +141,7 @@ class Event:
 
     def _open_marker(self) -> Marker | None:
         if self._closed:
-            raise ClosedError(f"{self!r} has been closed and takes no more calls. Make a new Event.")
+            raise arguments.closed_error(self, "Event")
         return self._marker
 
     def _bind(self, marker: Marker) -> Marker:
@@ -189,7 +189,7 @@ def as_event(event: object) -> Event:
 
 def recorded_event(queue: Queue) -> Event:
     event = _blank_event(_UNTIMED)
-    event._record_on(queue)
+    event._bind(queue.mark(_UNTIMED))
     return event
 
 

@@ -1,3 +1,4 @@
+from cpython.list cimport PyList_GET_ITEM, PyList_GET_SIZE
 from cpython.object cimport PyObject, PyTypeObject
 
 cdef extern from "Python.h":
@@ -10,6 +11,7 @@ cdef extern from "Python.h":
     void PyErr_Clear()
     char* PyByteArray_AS_STRING(object slots)
     unsigned long long PyLong_AsUnsignedLongLongMask(object value)
+    long PyLong_AsLongAndOverflow(object value, int* overflow)
     bint PyObject_IS_GC(object instance)
     void PyObject_GC_UnTrack(void* instance)
     object stolen "(PyObject*)" (PyObject* value)
@@ -36,6 +38,16 @@ cdef inline void hide_from_collector(instance) noexcept:
 cdef inline blank(type kind):
     no_arguments = ()
     return (<PyTypeObject*>kind).tp_new(kind, <PyObject*>no_arguments, NULL)
+
+
+cdef inline item(list items, Py_ssize_t index):
+    return <object>PyList_GET_ITEM(items, index) if index < PyList_GET_SIZE(items) else None
+
+
+cdef inline Py_ssize_t natural_below(value, Py_ssize_t limit) noexcept:
+    cdef int overflow
+    cdef long number = PyLong_AsLongAndOverflow(value, &overflow) if type(value) is int else 0
+    return number if 0 <= number < limit else 0
 
 
 cdef inline void store_integer(bytearray slots, Py_ssize_t position, value) noexcept:

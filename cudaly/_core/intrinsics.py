@@ -45,6 +45,16 @@ def blank(kind: type[T]) -> T:
     return object.__new__(kind)
 
 
+def item(items: list[T], index: int) -> T | None:
+    """`items[index]`, or `None` past the end. The index is not negative."""
+    return items[index] if index < len(items) else None
+
+
+def natural_below(value: object, limit: int) -> int:
+    """`value` if it is exactly an `int`, from 0 up to `limit`. Otherwise 0."""
+    return value if type(value) is int and 0 <= value < limit else 0
+
+
 def store_integer(slots: bytearray, position: int, value: int) -> None:
     """Fill an 8-byte slot. A narrower parameter finds its value in the slot's first bytes."""
     struct.pack_into("<Q", slots, 8 * position, value % 2**64)

@@ -1,4 +1,6 @@
 # no cycles
+cimport cython
+
 from cudaly._core cimport intrinsics
 from cudaly._core.context cimport Context
 from cudaly._driver cimport calls
@@ -14,14 +16,15 @@ cdef class Handle:
     cdef public bint owned
     cdef bint _warned
 
-    cpdef prepare(self, Context context)
-    cpdef own(self, Py_ssize_t value)
+    cpdef void prepare(self, Context context) noexcept
+    cpdef void own(self, Py_ssize_t value) noexcept
     cpdef destroy(self)
 
 
 cpdef attend()
 cpdef try_later(Handle handle)
 cdef _defer(Handle handle)
+@cython.locals(has_failed=bint)
 cdef _free(Handle handle)
 cdef _after_failure(Handle handle, error)
-cdef inline bint _on_ordinary_thread() except -1
+cdef bint _on_ordinary_thread() except -1

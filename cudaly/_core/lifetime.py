@@ -52,7 +52,7 @@ class Handle:
 
     def __del__(self) -> None:
         if _running and self.owned:
-            if _on_ordinary_thread():
+            if intrinsics.thread_serial() == _ordinary_thread or _on_ordinary_thread():
                 _free(self)
             else:
                 _defer(self)
@@ -84,14 +84,13 @@ def _defer(handle: Handle) -> None:
 def _free(handle: Handle) -> None:
     try:
         previous = calls.enter(handle.context.handle)
+        has_failed = True
         try:
             handle.owned = False
-            try:
-                handle.destroy()
-            except BaseException:
-                handle.owned = True
-                raise
+            handle.destroy()
+            has_failed = False
         finally:
+            handle.owned = handle.owned or has_failed
             calls.leave(previous)
     except CudaError as error:
         _after_failure(handle, error)
@@ -114,14 +113,12 @@ def _after_failure(handle: Handle, error: CudaError) -> None:
 def _on_ordinary_thread() -> bool:
     """False on a thread that Python did not start. That may be the driver's, where no CUDA call is allowed."""
     global _ordinary_thread
-    serial = intrinsics.thread_serial()
-    if serial != _ordinary_thread:
-        ident = threading.get_ident()
-        # `current_thread()` would register a foreign thread for good.
-        known = [thread for thread in threading.enumerate() if thread.ident == ident]
-        if not known or isinstance(known[0], threading._DummyThread):
-            return False
-        _ordinary_thread = serial
+    ident = threading.get_ident()
+    # `current_thread()` would register a foreign thread for good.
+    known = [thread for thread in threading.enumerate() if thread.ident == ident]
+    if not known or isinstance(known[0], threading._DummyThread):
+        return False
+    _ordinary_thread = intrinsics.thread_serial()
     return True
 
 

@@ -4,7 +4,7 @@ from cudaly._core cimport intrinsics, lifetime
 from cudaly._core.clock cimport Stamp
 from cudaly._core.context cimport Context
 from cudaly._core.lifetime cimport Handle
-from cudaly._core.marker cimport Marker, new_marker
+from cudaly._core.marker cimport Marker, adopt_marker
 from cudaly._core.timeline cimport Timeline
 from cudaly._driver cimport calls
 
@@ -18,13 +18,14 @@ cdef class Queue(Handle):
     cdef unsigned long long _thread
 
     cpdef destroy(self)
-    @cython.locals(timeline=Timeline)
     cpdef Timeline timeline(self)
     cpdef bint is_idle(self) except -1
     cpdef Marker mark(self, unsigned flags)
+    @cython.final
     cdef record(self, Marker marker)
     cpdef wait(self, Marker marker)
     cpdef follow(self, Queue other)
+    cdef Timeline _timeline_here(self)
     @cython.locals(timeline=Timeline)
     cdef inline Stamp _stamp(self)
     cdef inline _capture(self)
@@ -35,6 +36,7 @@ cpdef Queue new_queue(Context context, unsigned flags, int priority, name)
 @cython.locals(queue=Queue)
 cpdef Queue default_queue(Context primary)
 cpdef Queue borrowed_queue(Context context, Py_ssize_t value, lender)
+cdef Queue _make_default_queue(Context primary)
 cdef inline void _stand_for(Marker marker, Stamp stamp, capture) noexcept
 @cython.locals(queue=Queue)
 cdef Queue _blank_queue(Timeline timeline, lender)

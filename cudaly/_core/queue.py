@@ -4,7 +4,7 @@ from cudaly._core import capturing, intrinsics, lifetime
 from cudaly._core.clock import Stamp
 from cudaly._core.context import Context, Under
 from cudaly._core.lifetime import Handle
-from cudaly._core.marker import UNTIMED, Marker, new_marker
+from cudaly._core.marker import UNTIMED, Marker, adopt_marker
 from cudaly._core.timeline import LEGACY, PER_THREAD, Timeline, borrowed_timeline
 from cudaly._driver import calls, streams
 
@@ -33,10 +33,9 @@ class Queue(Handle):
         calls.stream_destroy(self, self.value)
 
     def timeline(self) -> Timeline:
-        timeline = self._timeline
         if self._thread and self._thread != intrinsics.thread_serial():
-            timeline = borrowed_timeline(self.context, self.value, intrinsics.thread_serial())
-        return timeline
+            return self._timeline_here()
+        return self._timeline
 
     def is_idle(self) -> bool:
         if self._thread or not self.context.handle:
@@ -48,8 +47,7 @@ class Queue(Handle):
         stamp, capture = self._stamp(), self._capture()
         previous = self.enter()
         try:
-            marker = new_marker(self.context, flags)
-            calls.event_record(self, marker.value, self.value)
+            marker = adopt_marker(self.context, calls.event_create_recorded(self, flags, self.value))
         finally:
             calls.leave(previous)
         _stand_for(marker, stamp, capture)
@@ -83,6 +81,9 @@ class Queue(Handle):
             timeline = other.timeline()
             self.wait(timeline.record_tail() if timeline.capture is None else other.mark(UNTIMED))
 
+    def _timeline_here(self) -> Timeline:
+        return borrowed_timeline(self.context, self.value, intrinsics.thread_serial())
+
     def _stamp(self) -> Stamp | None:
         timeline = self.timeline() if self._thread else self._timeline
         return None if timeline.tick <= timeline.clock.finished else timeline.stamp()
@@ -111,13 +112,8 @@ def new_queue(context: Context, flags: int, priority: int, name: str | None) -> 
 
 
 def default_queue(primary: Context) -> Queue:
-    while len(_default_queues) <= primary.index:
-        _default_queues.append(None)
-    queue = _default_queues[primary.index]
-    if queue is None:
-        fresh = _blank_queue(Timeline(primary, LEGACY, True), None)
-        queue = _default_queues[primary.index] = _default_queues[primary.index] or fresh  # another thread may be first
-    return queue
+    queue = intrinsics.item(_default_queues, primary.index)
+    return _make_default_queue(primary) if queue is None else queue
 
 
 def borrowed_queue(context: Context, value: int, lender: object) -> Queue:
@@ -133,6 +129,14 @@ def borrowed_queue(context: Context, value: int, lender: object) -> Queue:
         with Under(context):  # a handle can be reused, but not an id
             timeline = borrowed_timeline(context, value, streams.stream_id(f"stream {value:#x}", value))
     return _blank_queue(timeline, lender)
+
+
+def _make_default_queue(primary: Context) -> Queue:
+    while len(_default_queues) <= primary.index:
+        _default_queues.append(None)
+    fresh = _blank_queue(Timeline(primary, LEGACY, True), None)
+    queue = _default_queues[primary.index] = _default_queues[primary.index] or fresh  # another thread may be first
+    return queue
 
 
 def _stand_for(marker: Marker, stamp: Stamp | None, capture: object) -> None:

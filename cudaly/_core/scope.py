@@ -66,8 +66,8 @@ def sync() -> None:
 def chosen_stream(index: int) -> object:
     """The stream that was chosen for a device, or `None`. The scope has been synced."""
     thread = _this_thread()
-    stream = None if thread.applied is None else _at(thread.applied.streams, index)
-    return _at(thread.streams, index) if stream is None else stream
+    stream = None if thread.applied is None else intrinsics.item(thread.applied.streams, index)
+    return intrinsics.item(thread.streams, index) if stream is None else stream
 
 
 def enter(owner: object, context: Context, stream: object) -> None:
@@ -298,10 +298,6 @@ def _moved(frame: Frame, outer: Frame | None, context: int) -> Frame:
         if frame.chosen >> index % 64 & 1:
             moved.streams = _replaced(moved.streams, index, stream)
     return moved
-
-
-def _at(streams: list[object], index: int) -> object:
-    return streams[index] if index < len(streams) else None
 
 
 def _replaced(streams: list[object], index: int, stream: object) -> list[object]:

@@ -13,12 +13,11 @@ cdef class StreamBase(Resident):
 
     @cython.final
     cdef _attach(self, Queue queue)
-    @cython.final
-    cdef Queue _open_queue(self)
+    cdef inline Queue _open_queue(self)
 
 
 cpdef Queue as_queue(stream)
 @cython.locals(own=StreamBase)
-cpdef Queue named_queue(stream)
-cpdef Queue current_queue(Context primary)
+cpdef inline Queue named_queue(stream)
+cpdef inline Queue current_queue(Context primary)
 cpdef Queue queue_for(stream, Context primary)

@@ -1,10 +1,9 @@
 """Turns a `stream` argument into its queue. It stands below `Stream` so that events and arrays can use it too."""
 
-from cudaly._core import foreign, scope
+from cudaly._core import arguments, foreign, scope
 from cudaly._core.context import Context, Resident
 from cudaly._core.device import driver_device
 from cudaly._core.queue import Queue, default_queue
-from cudaly.errors import ClosedError
 
 
 class StreamBase(Resident):
@@ -25,7 +24,7 @@ class StreamBase(Resident):
     def _open_queue(self) -> Queue:
         queue = self._queue
         if queue is None:
-            raise ClosedError(f"{self!r} has been closed and takes no more calls. Make a new Stream.")
+            raise arguments.closed_error(self, "Stream")
         return queue
 
 

@@ -8,7 +8,7 @@ from cudaly._driver cimport calls
 
 cdef dict _NOTHING_SEEN
 cdef list _NO_LESSONS
-cdef Py_ssize_t _MOST_SEEN
+cdef Py_ssize_t _LEGACY, _WHOLE_CONTEXT, _MOST_SEEN
 
 
 @cython.final
@@ -36,7 +36,7 @@ cdef class Timeline:
     cpdef learn(self, Stamp stamp)
     @cython.locals(stamp=Stamp)
     cpdef bint is_idle(self) except -1
-    cpdef bint is_open_stream_of(self, Context context) except -1
+    cpdef bint is_open_stream_of(self, Context context) noexcept
     cpdef poll(self)
     cpdef Marker marker_after(self, long long tick)
     @cython.locals(marker=Marker, stamp=Stamp)

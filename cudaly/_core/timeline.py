@@ -18,6 +18,7 @@ LEGACY = 1
 PER_THREAD = 2
 WHOLE_CONTEXT = 0  # ours: stands for every stream of a context
 
+_LEGACY, _WHOLE_CONTEXT = LEGACY, WHOLE_CONTEXT  # C integers when compiled
 _MOST_SEEN = 128  # to forget a stream costs a needless wait at worst
 # Shared until a stream first waits, as most never do.
 _NOTHING_SEEN: dict[Clock, int] = {}
@@ -103,8 +104,9 @@ class Timeline:
 
     def is_open_stream_of(self, context: Context) -> bool:
         """Whether cudaly may queue work here without holding the stream, as long as it counts itself in `users`."""
-        is_open = self.is_lazy and not self.is_closed and self.capture is None
-        return is_open and self.value != WHOLE_CONTEXT and self.context is context
+        if not self.is_lazy or self.is_closed or self.capture is not None:
+            return False
+        return self.value != _WHOLE_CONTEXT and self.context is context
 
     def poll(self) -> None:
         """Find out, without waiting, whether the tracked work has finished."""
@@ -141,7 +143,7 @@ class Timeline:
             try:
                 if marker is None:
                     marker = new_marker(self.context, UNTIMED)
-                if self.value == WHOLE_CONTEXT:
+                if self.value == _WHOLE_CONTEXT:
                     _record_context(self.context, marker)
                 else:
                     calls.event_record(self, marker.value, self.value)
@@ -151,7 +153,7 @@ class Timeline:
             self.users -= 1
         if marker.stamp is None or (stamp is not None and stamp.tick > marker.stamp.tick):
             marker.stamp = stamp
-        if marker is not self._marker and self.value > LEGACY and not self._is_covered(stamp):
+        if marker is not self._marker and self.value > _LEGACY and not self._is_covered(stamp):
             self._marker = marker  # not on timelines that last for ever, where it would never be freed
             self._marker_is_held = False
         return marker

@@ -130,6 +130,20 @@ cdef inline int event_record(subject, Handle event, Handle stream) except -1:
     return check(code, "cuEventRecord", subject)
 
 
+cdef inline Handle event_create_recorded(subject, unsigned flags, Handle stream) except -1:
+    cdef Handle event = 0
+    cdef int record_code = 0
+    with nogil:
+        code = driver.cuEventCreate(&event, flags)
+        if not code:
+            record_code = driver.cuEventRecord(event, stream)
+        if record_code:
+            driver.cuEventDestroy(event)
+    check(code, "cuEventCreate", subject)
+    check(record_code, "cuEventRecord", subject)
+    return event
+
+
 cdef inline bint event_query(subject, Handle event) except -1:
     with nogil:
         code = driver.cuEventQuery(event)

@@ -83,6 +83,17 @@ def event_record(subject: object, event: int, stream: int) -> None:
     call(subject, cuda.cuEventRecord, event, stream)
 
 
+def event_create_recorded(subject: object, flags: int, stream: int) -> int:
+    """Both calls in one, so that compiled code gives up the GIL only once."""
+    event = event_create(subject, flags)
+    try:
+        event_record(subject, event, stream)
+    except BaseException:
+        cuda.cuEventDestroy(event)
+        raise
+    return event
+
+
 def event_query(subject: object, event: int) -> bool:
     return _is_ready(subject, cuda.cuEventQuery, event)
 

@@ -20,7 +20,10 @@ cdef class Allocation(Memory):
     cdef long long _origin_tick
 
     cdef History first_history(self)
+    @cython.locals(is_unused=bint)
     cpdef destroy(self)
+    cdef inline _begin_on(self, Timeline timeline)
+    cdef _free_after_uses(self)
     cdef inline bint _free_on(self, Timeline timeline) except -1
 
 
@@ -33,10 +36,9 @@ cdef class _Unfreed(Handle):
 
 cpdef Memory allocate(Arena arena, Py_ssize_t nbytes, Queue queue)
 @cython.locals(allocation=Allocation)
-cdef Allocation _allocate(Arena arena, Py_ssize_t nbytes, Queue queue)
-@cython.locals(arena=Arena, nbytes=Py_ssize_t)
-cdef bint _try_to_take(Allocation allocation, Queue queue) except -1
-@cython.locals(timeline=Timeline)
-cdef _take(Allocation allocation, Queue queue)
+cdef inline Allocation _allocate(Arena arena, Py_ssize_t nbytes, Queue queue)
+@cython.locals(nbytes=Py_ssize_t)
+cdef bint _try_to_take(Allocation allocation, Arena arena, Queue queue) except -1
+cdef _take_after_reclaiming(Allocation allocation, Arena arena, Queue queue)
 @cython.locals(candidate=Use, use=Use)
 cdef Timeline _after_all(list uses)

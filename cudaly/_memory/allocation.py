@@ -37,8 +37,18 @@ class Allocation(Memory):
         return history
 
     def destroy(self) -> None:
-        if self._history is None and self._borrowers is None and self._free_on(self._origin):
-            return
+        is_unused = self._history is None and self._borrowers is None
+        if not (is_unused and self._free_on(self._origin)):
+            self._free_after_uses()
+
+    def _begin_on(self, timeline: Timeline) -> None:
+        self._origin = timeline
+        try:
+            timeline.advance()
+        finally:
+            self._origin_tick = timeline.worked
+
+    def _free_after_uses(self) -> None:
         uses = self.last_uses()
         if not self._free_on(_after_all(uses)):
             # A wait here would hold up one of the user's streams for the sake of another, so the host frees it later.
@@ -68,7 +78,7 @@ class _Unfreed(Handle):
         self._arena = arena
         self._nbytes = nbytes
         self.own(pointer)
-        arena.count(-nbytes, nbytes)
+        self._arena.count(-nbytes, nbytes)
 
     def __str__(self) -> str:
         return f"{self._nbytes} bytes of {self.context}"
@@ -98,20 +108,26 @@ def _allocate(arena: Arena, nbytes: int, queue: Queue) -> Allocation:
     allocation._origin = None
     if keeping.is_due:
         keeping.collect()
-    if nbytes and not _try_to_take(allocation, queue):
-        pools.reclaim(arena.context)
-        if not _try_to_take(allocation, queue):
-            raise pools.out_of_memory(arena, nbytes)
+    if nbytes and not _try_to_take(allocation, arena, queue):
+        _take_after_reclaiming(allocation, arena, queue)
     return allocation
 
 
-def _try_to_take(allocation: Allocation, queue: Queue) -> bool:
-    arena, nbytes = allocation.arena, allocation.nbytes
+def _try_to_take(allocation: Allocation, arena: Arena, queue: Queue) -> bool:
+    nbytes = allocation.nbytes
     if nbytes > arena.limit - arena.ledger.allocated - arena.ledger.pending:
         return False
     arena.ledger.pending += nbytes  # so that threads cannot pass the limit together
     try:
-        _take(allocation, queue)
+        previous = queue.enter() if arena.value else calls.enter(arena.context.handle)
+        try:
+            if arena.value:
+                allocation.own(calls.pool_allocate(arena.context, nbytes, arena.value, queue.value))
+                allocation._begin_on(queue.timeline() if queue._thread else queue._timeline)
+            else:
+                allocation.own(driver.allocate(arena.context, nbytes))
+        finally:
+            calls.leave(previous)
     except OutOfMemoryError:
         return False
     finally:
@@ -121,21 +137,10 @@ def _try_to_take(allocation: Allocation, queue: Queue) -> bool:
     return True
 
 
-def _take(allocation: Allocation, queue: Queue) -> None:
-    arena = allocation.arena
-    previous = queue.enter() if arena.value else calls.enter(arena.context.handle)
-    try:
-        if not arena.value:
-            allocation.own(driver.allocate(arena.context, allocation.nbytes))
-            return
-        allocation.own(calls.pool_allocate(arena.context, allocation.nbytes, arena.value, queue.value))
-        timeline = allocation._origin = queue.timeline()
-        try:
-            timeline.advance()
-        finally:
-            allocation._origin_tick = timeline.worked
-    finally:
-        calls.leave(previous)
+def _take_after_reclaiming(allocation: Allocation, arena: Arena, queue: Queue) -> None:
+    pools.reclaim(arena.context)
+    if not _try_to_take(allocation, arena, queue):
+        raise pools.out_of_memory(arena, allocation.nbytes)
 
 
 def _after_all(uses: list[Use]) -> Timeline | None:

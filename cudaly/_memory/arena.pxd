@@ -1,6 +1,6 @@
 cimport cython
 
-from cudaly._core.context cimport Context
+from cudaly._core cimport intrinsics
 from cudaly._core.lifetime cimport Handle
 
 cdef list _defaults
@@ -20,7 +20,9 @@ cdef class Arena(Handle):
     cdef object __weakref__
 
     cpdef destroy(self)
-    cpdef count(self, Py_ssize_t allocated, Py_ssize_t pending)
+    @cython.final
+    cdef void count(self, Py_ssize_t allocated, Py_ssize_t pending) noexcept
 
 
-cpdef Arena default_arena(Context context)
+cpdef Arena default_arena(Py_ssize_t index)
+cdef Arena _make_default(Py_ssize_t index)

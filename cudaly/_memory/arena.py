@@ -4,7 +4,7 @@ import functools
 import sys
 import weakref
 
-from cudaly._core import device
+from cudaly._core import device, intrinsics
 from cudaly._core.context import Context
 from cudaly._core.lifetime import Handle
 from cudaly._driver import memory
@@ -70,15 +70,10 @@ class Arena(Handle):
         self.device_ledger.pending += pending
 
 
-def default_arena(context: Context) -> Arena:
-    """cudaly's own pool. The device's default pool is left as other libraries have set it."""
-    while len(_defaults) <= context.index:
-        _defaults.append(None)
-    arena = _defaults[context.index]
-    if arena is None:
-        fresh = Arena(context, NO_LIMIT, 0)
-        arena = _defaults[context.index] = _defaults[context.index] or fresh  # another thread may have come first
-    return arena
+def default_arena(index: int) -> Arena:
+    """cudaly's own pool on a device. The device's default pool is left as other libraries have set it."""
+    arena = intrinsics.item(_defaults, index)
+    return _make_default(index) if arena is None else arena
 
 
 def ledger_of(index: int) -> Ledger:
@@ -89,6 +84,14 @@ def arenas(index: int | None) -> list[Arena]:
     """Those of one device, or of all."""
     alive = [reference() for reference in list(_arenas.values())]
     return [arena for arena in alive if arena is not None and (index is None or index == arena.context.index)]
+
+
+def _make_default(index: int) -> Arena:
+    while len(_defaults) <= index:
+        _defaults.append(None)
+    fresh = Arena(device.device_at(index)._context, NO_LIMIT, 0)
+    arena = _defaults[index] = _defaults[index] or fresh  # another thread may have come first
+    return arena
 
 
 def _grant_to_peers(index: int) -> None:

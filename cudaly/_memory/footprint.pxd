@@ -9,6 +9,10 @@ cdef class Footprint:
 
     @cython.locals(axis=Py_ssize_t, length=Py_ssize_t, stride=Py_ssize_t)
     cpdef lay_out(self, Py_ssize_t ptr, tuple shape, tuple strides, Py_ssize_t itemsize)
+    @cython.final
+    cdef void lay_out_in_c_order(
+        self, Py_ssize_t ptr, tuple shape, tuple strides, Py_ssize_t itemsize, Py_ssize_t size
+    ) noexcept
     @cython.locals(axis=Py_ssize_t, length=Py_ssize_t, stride=Py_ssize_t, expected=Py_ssize_t)
     cdef lay_out_like(self, Footprint other, tuple shape, tuple strides)
     cdef bint is_same(self, Footprint other) except -1

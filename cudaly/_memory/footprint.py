@@ -50,6 +50,16 @@ class Footprint:
             self.contiguous = True
         self.dense = self.contiguous or (self.end - self.start == self.nbytes and _tiles(shape, strides, itemsize))
 
+    def lay_out_in_c_order(
+        self, ptr: int, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, size: int
+    ) -> None:
+        """`lay_out` for `size` elements that are known to be contiguous."""
+        self.shape = shape
+        self.strides = strides
+        self.itemsize, self.size, self.nbytes = itemsize, size, size * itemsize
+        self.ptr, self.start, self.end = ptr, ptr, ptr + self.nbytes
+        self.dense = self.contiguous = True
+
     def lay_out_like(self, other: "Footprint", shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
         """`lay_out` for the axes of `other` in another order, which covers the same bytes."""
         self.ptr, self.start, self.end, self.dense = other.ptr, other.start, other.end, other.dense
@@ -87,7 +97,7 @@ def overlap(first: Footprint, second: Footprint) -> bool:
 def extent(start: int, end: int) -> Footprint:
     """Every byte from `start` up to `end`."""
     whole = Footprint.__new__(Footprint)
-    whole.lay_out(start, (end - start,), (1,), 1)
+    whole.lay_out_in_c_order(start, (end - start,), (1,), 1, end - start)
     return whole
 
 

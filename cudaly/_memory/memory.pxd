@@ -13,7 +13,8 @@ cdef class Memory(Handle):
     cdef History _history
     cdef set _borrowers
 
-    cdef describe(self, Context context, Py_ssize_t nbytes)
+    @cython.final
+    cdef void describe(self, Context context, Py_ssize_t nbytes) noexcept
     cpdef History history(self)
     cdef History first_history(self)
     cpdef list last_uses(self)

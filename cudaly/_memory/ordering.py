@@ -45,7 +45,7 @@ def begin(queue: Queue, regions: tuple[Region, ...], reads: int) -> int:
         return _CAPTURED
     if keeping.is_due:
         keeping.collect()
-    timeline, thread = queue.timeline(), intrinsics.thread_serial()
+    timeline, thread = _timeline_of(queue), intrinsics.thread_serial()
     is_alone = _try_claim(regions, thread, timeline)
     while is_alone is None:
         _release(regions, thread)
@@ -66,7 +66,7 @@ def end(queue: Queue, regions: tuple[Region, ...], reads: int, previous: int) ->
     if previous == _CAPTURED:
         _end_captured(queue)
         return
-    timeline = queue.timeline()
+    timeline = _timeline_of(queue)
     has_producer = False
     try:
         timeline.advance()
@@ -81,10 +81,7 @@ def end(queue: Queue, regions: tuple[Region, ...], reads: int, previous: int) ->
             _release(regions, intrinsics.thread_serial())
             calls.leave(previous)
     if has_producer:
-        for region in regions:
-            producer = region.memory.producer
-            if producer is not None and producer.timeline() is not timeline:
-                producer.follow(queue)
+        _hold_back_producers(queue, regions)
 
 
 def wait_for_work(queue: Queue) -> None:
@@ -117,6 +114,18 @@ def _end_captured(queue: Queue) -> None:
         recording.end()
 
 
+def _hold_back_producers(queue: Queue, regions: tuple[Region, ...]) -> None:
+    for region in regions:
+        producer = region.memory.producer
+        if producer is not None and producer.timeline() is not queue.timeline():
+            producer.follow(queue)
+
+
+def _timeline_of(queue: Queue) -> Timeline:
+    """`queue.timeline()`, which only the per-thread stream needs a call for."""
+    return queue.timeline() if queue._thread else queue._timeline
+
+
 def _history_of(region: Region) -> History:
     history = region.memory._history
     return region.memory.history() if history is None or history.successor is not None else history
@@ -124,8 +133,8 @@ def _history_of(region: Region) -> History:
 
 def _is_repeat(region: Region, writes: bool, timeline: Timeline) -> bool:
     """Move a use on to now, if this is the same block once more on the only stream that it has. Most uses are."""
-    history = _history_of(region)
-    if history.sole is timeline and region.dense:
+    history = region.memory._history
+    if history is not None and history.sole is timeline and region.dense:
         for position in range(len(history.uses) - 1, -1, -1):
             use = unchecked.use_at(history.uses, position)
             if (
@@ -155,6 +164,6 @@ def _try_claim(regions: tuple[Region, ...], thread: int, timeline: Timeline) -> 
 
 def _release(regions: tuple[Region, ...], thread: int) -> None:
     for position in range(len(regions)):
-        history = _history_of(unchecked.region_at(regions, position))
-        if history.claimant == thread:
+        history = unchecked.region_at(regions, position).memory._history
+        if history is not None and history.claimant == thread:
             history.claimant = 0

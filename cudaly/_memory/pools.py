@@ -12,7 +12,7 @@ from cudaly._core.device import Device, as_device, device_at, peer_links
 from cudaly._driver import memory, status
 from cudaly._memory import keeping
 from cudaly._memory.arena import NO_LIMIT, Arena, Ledger, arenas, ledger_of
-from cudaly.errors import CaptureError, ClosedError, CudaError, OutOfMemoryError
+from cudaly.errors import CaptureError, CudaError, OutOfMemoryError
 from cudaly.protocols import DeviceLike
 
 cache_emptiers: list[Callable[[], None]] = []
@@ -121,7 +121,7 @@ def open_arena(pool: object) -> Arena:
     scope.sync()
     arena = pool._arena
     if arena is None:
-        raise ClosedError(f"{pool!r} has been closed and takes no more calls. Make a new MemoryPool.")
+        raise arguments.closed_error(pool, "MemoryPool")
     return arena
 
 
