@@ -65,7 +65,7 @@ def zeros(
     shape: ShapeLike, dtype: object = np.float32, *, device: Where = None, stream: On = None, pool: Pool = None
 ) -> DeviceArray[np.generic]:
     """`empty`, filled with zeros."""
-    checked = dtypes.as_dtype(dtype)
+    checked = element_type(dtype).dtype
     return _filled(shape, checked.type(0), checked, device, stream, pool)
 
 

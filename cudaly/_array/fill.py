@@ -26,10 +26,8 @@ def fill(target: View, value: object, stream: object) -> None:
         return
     pattern = (np.conjugate(element) if target.conjugated else element).tobytes()
     size = _word_size(target, pattern)
-    words = [pattern[offset : offset + size] for offset in range(0, len(pattern), size)]
-    if len(set(words)) == 1:
-        del words[1:]
-    layout = Layout(target.ptr, target.shape, target.strides, target.itemsize // len(words))
+    words = _words_of(pattern, size)
+    layout = target if len(words) == 1 else Layout(target.ptr, target.shape, target.strides, size)
     plan = plan_copy(layout, layout)
     if not plan.is_quick(passes=len(words)):
         rearrange.fill(target, pattern, queue)
@@ -79,6 +77,13 @@ def _word_size(target: View, pattern: bytes) -> int:
     if pattern.count(pattern[0]) == len(pattern):
         return 1
     return math.gcd(_WIDEST_WORD, target.itemsize, target.ptr, *target.strides)
+
+
+def _words_of(pattern: bytes, size: int) -> list[bytes]:
+    """One word will do if all are alike."""
+    if pattern == pattern[:size] * (len(pattern) // size):
+        return [pattern[:size]]
+    return [pattern[offset : offset + size] for offset in range(0, len(pattern), size)]
 
 
 def _set(plan: Plan, offset: int, word: bytes, queue: Queue) -> None:

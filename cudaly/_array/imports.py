@@ -18,7 +18,7 @@ from cudaly._core.queue import Queue, default_queue
 from cudaly._core.stream import Stream
 from cudaly._core.streamlike import as_queue, queue_for
 from cudaly._core.timeline import PER_THREAD
-from cudaly._driver.memory import device_of_pointer
+from cudaly._driver.pointers import device_of_pointer
 from cudaly._memory.memory import borrow_memory
 from cudaly._memory.ordering import Operation
 from cudaly.protocols import SupportsDLPack, supports_cuda_array_interface
@@ -26,6 +26,8 @@ from cudaly.protocols import SupportsDLPack, supports_cuda_array_interface
 
 def is_device_array(obj: object) -> bool:
     """Whether `obj` is for `import_view`, as opposed to a host array or no array at all."""
+    if type(obj) is np.ndarray:
+        return False
     if _has_dlpack(obj):
         return obj.__dlpack_device__()[0] not in (capsules.CPU, capsules.PINNED)
     return supports_cuda_array_interface(obj) or _member(obj, "__cuda_array_interface__") is not None

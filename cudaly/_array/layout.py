@@ -1,7 +1,8 @@
 """Layout arithmetic with NumPy's results. Strides and offsets are in bytes, and Python's integers never overflow."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import TypeGuard
 
 import numpy as np
 
@@ -18,8 +19,7 @@ def as_integers(value: object, name: str) -> Axes:
     single = as_integer(value)
     if single is not None:
         return (single,)
-    is_sequence = isinstance(value, Sequence) and not isinstance(value, str | bytes)
-    if isinstance(value, Sequence | np.ndarray) and (is_sequence or getattr(value, "ndim", 0) == 1):
+    if _is_sequence(value):
         numbers = tuple([number for number in map(as_integer, value) if number is not None])
         if len(numbers) == len(value):
             return numbers
@@ -131,6 +131,14 @@ def resize_items(shape: Axes, strides: Axes, itemsize: int, new_itemsize: int) -
     if spare:
         raise ValueError(f"{problem}: the last axis has {shape[-1] * itemsize} bytes, which is not a multiple.")
     return (*shape[:-1], length), (*strides[:-1], new_itemsize)
+
+
+def _is_sequence(value: object) -> TypeGuard[Collection[object]]:
+    if type(value) is tuple:
+        return True
+    if isinstance(value, Sequence):
+        return not isinstance(value, str | bytes)
+    return isinstance(value, np.ndarray) and value.ndim == 1
 
 
 def _position(part: object, axis: int, length: int) -> int:

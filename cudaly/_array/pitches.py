@@ -1,8 +1,7 @@
 """Cuts strided copies into what the driver can do without a kernel: rows of bytes at a fixed pitch."""
 
 import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from cudaly._core.queue import Queue
@@ -35,6 +34,9 @@ class Axis(NamedTuple):
     length: int
     target: int
     source: int
+
+
+_ONE_ROW = Axis(1, 0, 0)
 
 
 class Walk(NamedTuple):
@@ -73,19 +75,16 @@ class Plan(NamedTuple):
 
     def is_quick(self, passes: int = 1) -> bool:
         """Whether the driver does this, `passes` times over, about as well as a kernel would."""
-        calls = passes * math.prod([axis.length for axis in self.loops])
+        calls = passes
+        for axis in self.loops:
+            calls *= axis.length
         if self.reorders or calls > _MOST_CALLS:
             return False
         return self.width >= _NARROW or calls * self.rows.length <= _MOST_NARROW_ROWS
 
-    def corners(self) -> Iterator[tuple[int, int]]:
+    def corners(self) -> Iterable[tuple[int, int]]:
         """The target and source address of each call."""
-        for point in itertools.product(*[range(axis.length) for axis in self.loops]):
-            target, source = self.target, self.source
-            for position, axis in zip(point, self.loops, strict=True):
-                target += position * axis.target
-                source += position * axis.source
-            yield target, source
+        return self._walk_corners() if self.loops else [(self.target, self.source)]
 
     def run(self, queue: Queue) -> None:
         """Queue the copy, inside an `Operation`."""
@@ -95,6 +94,14 @@ class Plan(NamedTuple):
                 memory.copy(queue, target, source, self.width, queue.value)
             else:
                 memory.copy_2d(queue, target, target_pitch, source, source_pitch, self.width, count, queue.value)
+
+    def _walk_corners(self) -> Iterator[tuple[int, int]]:
+        for point in itertools.product(*[range(axis.length) for axis in self.loops]):
+            target, source = self.target, self.source
+            for position, axis in zip(point, self.loops, strict=True):
+                target += position * axis.target
+                source += position * axis.source
+            yield target, source
 
 
 def walk_over(target: Layout | Footprint, source: Layout | Footprint) -> Walk:
@@ -114,16 +121,17 @@ def walk_over(target: Layout | Footprint, source: Layout | Footprint) -> Walk:
 
 def plan_copy(target: Layout | Footprint, source: Layout | Footprint) -> Plan:
     """The fewest calls that copy between two layouts of one shape, which is not empty."""
+    known = target if isinstance(target, Footprint) else source
+    if isinstance(known, Footprint) and known.contiguous and target.strides == source.strides:
+        return Plan(target.ptr, source.ptr, known.nbytes, _ONE_ROW, (), False)
     walk = walk_over(target, source)
     source_strides = [axis.source for axis in walk.axes if axis.source and axis.target]
     reorders = any(inner > outer for inner, outer in itertools.pairwise([0, *source_strides]))
     width, axes = walk.split_run(target.itemsize)
     pitched = [axis for axis in axes if width <= min(axis[1:]) and max(axis[1:]) <= _LONGEST_PITCH]
+    rows = max(pitched, key=lambda axis: axis.length, default=_ONE_ROW)
     if pitched:
-        rows = max(pitched, key=lambda axis: axis.length)
         axes.remove(rows)
-    else:
-        rows = Axis(1, width, width)
     return Plan(walk.target, walk.source, width, rows, tuple(reversed(axes)), reorders)
 
 

@@ -19,6 +19,8 @@ def closed_error(closed: object, kind: str) -> ClosedError:
 
 def as_integer(value: object) -> int | None:
     """The value of anything with `__index__` but a bool, or `None`."""
+    if type(value) is int:
+        return value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         return None
     try:

@@ -21,8 +21,10 @@ cdef class Event:
     cdef inline _prepare(self, unsigned flags)
     cdef inline Marker _open_marker(self)
     cdef inline Marker _bind(self, Marker marker)
+    @cython.final
     cdef _record_on(self, Queue queue)
-    cdef _hold_back(self, Queue queue)
+    @cython.final
+    cdef int _hold_back(self, Queue queue) except -1
     cdef Marker _timed_marker(self, role)
 
 

@@ -25,6 +25,6 @@ cpdef attend()
 cpdef try_later(Handle handle)
 cdef _defer(Handle handle)
 @cython.locals(has_failed=bint)
-cdef _free(Handle handle)
+cdef int _free(Handle handle) except -1
 cdef _after_failure(Handle handle, error)
 cdef bint _on_ordinary_thread() except -1

@@ -8,7 +8,7 @@ from typing_extensions import Buffer
 from cudaly._core import naming
 from cudaly._core.arguments import as_integer, describe
 from cudaly._core.device import Device, current_device, named_device
-from cudaly._driver import memory
+from cudaly._driver import pointers
 from cudaly.errors import InvalidDeviceError
 from cudaly.protocols import Located, supports_cuda_array_interface, supports_get_device
 
@@ -68,7 +68,7 @@ def _locate_pointer(data: object) -> Device | None:
         raise TypeError(f"__cuda_array_interface__['data'] must be (pointer, read-only), not {describe(data)}.")
     if pointer == 0:  # an empty array is as much on one device as on another
         return current_device()
-    index = memory.device_of_pointer(pointer)
+    index = pointers.device_of_pointer(pointer)
     return None if index is None else named_device(index)
 
 

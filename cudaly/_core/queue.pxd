@@ -22,8 +22,8 @@ cdef class Queue(Handle):
     cpdef bint is_idle(self) except -1
     cpdef Marker mark(self, unsigned flags)
     @cython.final
-    cdef record(self, Marker marker)
-    cpdef wait(self, Marker marker)
+    cdef int record(self, Marker marker) except -1
+    cpdef int wait(self, Marker marker) except -1
     cpdef follow(self, Queue other)
     cdef Timeline _timeline_here(self)
     @cython.locals(timeline=Timeline)

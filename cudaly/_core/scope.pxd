@@ -21,11 +21,11 @@ cdef object _frame
 cdef ThreadState _latest
 cdef Frame _UNKNOWN
 
-cpdef sync()
+cpdef int sync() except -1
 cdef chosen_stream(Py_ssize_t index)
-cdef enter(owner, Context context, stream)
+cdef int enter(owner, Context context, stream) except -1
 @cython.locals(frame=Frame)
-cdef leave(owner, error)
+cdef int leave(owner, error) except -1
 @cython.locals(frame=Frame)
 cdef _leave_with_care(owner, error)
 cdef select(Context context, stream)
@@ -44,7 +44,7 @@ cdef ThreadState _find_thread()
 cdef _sync(ThreadState thread)
 cdef inline ThreadState _synced_thread()
 cdef inline _apply(ThreadState thread, Frame frame, Py_ssize_t context)
-cdef inline _push(ThreadState thread, Frame frame)
+cdef inline int _push(ThreadState thread, Frame frame) except -1
 cdef inline _pop(Frame frame)
 cdef _install(Frame frame)
 cdef _abandon(Frame frame, owner)

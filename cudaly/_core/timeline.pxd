@@ -28,7 +28,7 @@ cdef class Timeline:
     cdef bint _marker_is_held
     cdef object __weakref__
 
-    cpdef advance(self)
+    cpdef int advance(self) except -1
     @cython.locals(stamp=Stamp)
     cpdef Stamp stamp(self)
     cpdef bint comes_after(self, Clock clock, long long tick) except -1

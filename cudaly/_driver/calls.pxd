@@ -7,6 +7,7 @@ ctypedef Py_ssize_t Handle
 
 cdef enum:
     NOT_READY = 600
+    MEMORY_TYPE = 2
     UNCHANGED = -1
     MOST_SLOTS = 512
 
@@ -22,6 +23,7 @@ cdef struct Driver:
     int (*cuEventDestroy)(Handle) noexcept nogil
     int (*cuEventRecord)(Handle, Handle) noexcept nogil
     int (*cuEventQuery)(Handle) noexcept nogil
+    int (*cuPointerGetAttributes)(unsigned, int*, void**, size_t) noexcept nogil
     int (*cuMemAllocFromPoolAsync)(Handle*, size_t, Handle, Handle) noexcept nogil
     int (*cuMemFreeAsync)(Handle, Handle) noexcept nogil
     int (*cuMemcpyAsync)(Handle, Handle, size_t, Handle) noexcept nogil
@@ -148,6 +150,19 @@ cdef inline bint event_query(subject, Handle event) except -1:
     with nogil:
         code = driver.cuEventQuery(event)
     return code != NOT_READY and check(code, "cuEventQuery", subject) == 0
+
+
+cdef inline tuple pointer_attribute(subject, size_t pointer, int attribute):
+    cdef unsigned kind = 0
+    cdef unsigned long long value = 0  # a narrower attribute fills its first bytes
+    cdef int wanted[2]
+    cdef void* answers[2]
+    wanted[0], answers[0] = MEMORY_TYPE, &kind
+    wanted[1], answers[1] = attribute, &value
+    with nogil:
+        code = driver.cuPointerGetAttributes(2, wanted, answers, pointer)
+    check(code, "cuPointerGetAttributes", subject)
+    return kind, value
 
 
 cdef inline Handle pool_allocate(subject, size_t nbytes, Handle pool, Handle stream) except -1:

@@ -98,6 +98,13 @@ def event_query(subject: object, event: int) -> bool:
     return _is_ready(subject, cuda.cuEventQuery, event)
 
 
+def pointer_attribute(subject: object, pointer: int, attribute: int) -> tuple[int, int]:
+    """A pointer's kind of memory, and an attribute that is an integer."""
+    wanted = [cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, cuda.CUpointer_attribute(attribute)]
+    ((kind, value),) = call(subject, cuda.cuPointerGetAttributes, len(wanted), wanted, pointer)
+    return int(kind), int(value)
+
+
 def pool_allocate(subject: object, nbytes: int, pool: int, stream: int) -> int:
     return int(call(subject, cuda.cuMemAllocFromPoolAsync, nbytes, pool, stream)[0])
 

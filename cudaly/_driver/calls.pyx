@@ -25,6 +25,7 @@ def _bind_all():
     bind(&driver.cuEventDestroy, "cuEventDestroy")
     bind(&driver.cuEventRecord, "cuEventRecord")
     bind(&driver.cuEventQuery, "cuEventQuery")
+    bind(&driver.cuPointerGetAttributes, "cuPointerGetAttributes")
     bind(&driver.cuMemAllocFromPoolAsync, "cuMemAllocFromPoolAsync")
     bind(&driver.cuMemFreeAsync, "cuMemFreeAsync")
     bind(&driver.cuMemcpyAsync, "cuMemcpyAsync")

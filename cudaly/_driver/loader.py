@@ -35,7 +35,8 @@ class _Bindings:
         if name.startswith("__"):  # tools that inspect modules must not start the driver
             raise AttributeError(name)
         start()
-        return getattr(_module, name)
+        found = vars(self)[name] = getattr(_module, name)
+        return found
 
 
 _module: object = None
@@ -207,6 +208,7 @@ def _too_old(what: str, needed: tuple[int, int], found: tuple[int, int], cure: s
 def _note_fork() -> None:
     global _forked
     _forked = is_started()
+    vars(cuda).clear()  # so that each use meets the check in `start` again
 
 
 if sys.platform != "win32":

@@ -1,38 +1,13 @@
 """Driver calls on memory that are off the hot path. Those that need a context expect it to be current."""
 
-from cudaly._driver import loader, status
+from cudaly._driver import loader
 from cudaly._driver.loader import call, cuda
-from cudaly.errors import CudaError
 
 PORTABLE = 1
 """A flag for pinned memory: every context may use it."""
 
 READ_ONLY = 8
 """A flag for `host_register`, needed for memory that is mapped read-only."""
-
-
-def device_of_pointer(pointer: int) -> int | None:
-    """`None` for host memory, pinned or not."""
-    kind, index = _ask_about(pointer, cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
-    return index if kind > cuda.CUmemorytype.CU_MEMORYTYPE_HOST else None
-
-
-def pinned_buffer(pointer: int) -> int | None:
-    """The driver's id of the pinned buffer that holds a host address, or `None` if it is not pinned."""
-    kind, buffer = _ask_about(pointer, cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID)
-    return buffer if kind == cuda.CUmemorytype.CU_MEMORYTYPE_HOST else None
-
-
-def _ask_about(pointer: int, which: "cuda.CUpointer_attribute") -> tuple[int, int]:
-    """A pointer's kind of memory and one more attribute. Both are 0 if the driver does not know it."""
-    wanted = [cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, which]
-    try:
-        ((kind, value),) = call(f"the pointer {pointer:#x}", cuda.cuPointerGetAttributes, len(wanted), wanted, pointer)
-    except CudaError as error:
-        if error.code not in (status.INVALID_CONTEXT, status.NOT_SUPPORTED):  # other ways to say so
-            raise
-        return 0, 0
-    return int(kind), int(value)
 
 
 def allocate(subject: object, nbytes: int) -> int:

@@ -22,7 +22,7 @@ cdef class Allocation(Memory):
     cdef History first_history(self)
     @cython.locals(is_unused=bint)
     cpdef destroy(self)
-    cdef inline _begin_on(self, Timeline timeline)
+    cdef inline int _begin_on(self, Timeline timeline) except -1
     cdef _free_after_uses(self)
     cdef inline bint _free_on(self, Timeline timeline) except -1
 

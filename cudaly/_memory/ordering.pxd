@@ -32,5 +32,5 @@ cdef inline History _history_of(Region region)
 cdef inline bint _is_repeat(Region region, bint writes, Timeline timeline) except -1
 @cython.locals(region=Region, position=Py_ssize_t, is_alone=bint)
 cdef inline _try_claim(tuple regions, unsigned long long thread, Timeline timeline)
-@cython.locals(position=Py_ssize_t)
-cdef inline _release(tuple regions, unsigned long long thread)
+@cython.locals(position=Py_ssize_t, history=History)
+cdef inline void _release(tuple regions, unsigned long long thread) noexcept

@@ -9,7 +9,7 @@ import numpy.typing as npt
 from cudaly._core.context import Context, Under
 from cudaly._core.lifetime import Handle
 from cudaly._core.marker import Marker
-from cudaly._driver import memory
+from cudaly._driver import memory, pointers
 from cudaly._memory.footprint import Footprint, overlap
 from cudaly._memory.memory import borrow_memory
 from cudaly._memory.region import Region, region_over
@@ -89,9 +89,9 @@ class Pinned(NamedTuple):
 def find_pinned(array: npt.NDArray[np.generic], context: Context) -> Pinned | None:
     """Ask the driver about an array that is not empty. `None` if it is pageable."""
     footprint = _footprint(array)
-    ours = _registrations_under(footprint)
+    ours = _registrations_under(footprint) if _registrations else []
     with Under(context):
-        first, last = memory.pinned_buffer(footprint.start), memory.pinned_buffer(footprint.end - 1)
+        first, last = pointers.pinned_buffer(footprint.start), pointers.pinned_buffer(footprint.end - 1)
     if first is None and last is None and not ours:
         return None
     return Pinned(_borrow(footprint, (array, ours), context), first is not None and first == last)

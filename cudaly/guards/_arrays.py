@@ -12,7 +12,7 @@ from cudaly._core import arguments, scope
 from cudaly._core.context import Under
 from cudaly._core.device import current_device
 from cudaly._core.locate import locate
-from cudaly._driver.memory import device_of_pointer
+from cudaly._driver.pointers import device_of_pointer
 from cudaly._memory.footprint import Footprint, overlap
 from cudaly.protocols import ArrayLike
 

@@ -21,7 +21,6 @@ class CUdevice_attribute(_Enumeration): ...
 class CUdriverProcAddressQueryResult(_Enumeration): ...
 
 class CUmemorytype(_Enumeration):
-    CU_MEMORYTYPE_HOST: CUmemorytype
     CU_MEMORYTYPE_UNIFIED: CUmemorytype
 
 class CUfunction_attribute(_Enumeration):
@@ -48,8 +47,6 @@ class CUmemPool_attribute(_Enumeration):
 
 class CUpointer_attribute(_Enumeration):
     CU_POINTER_ATTRIBUTE_MEMORY_TYPE: CUpointer_attribute
-    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: CUpointer_attribute
-    CU_POINTER_ATTRIBUTE_BUFFER_ID: CUpointer_attribute
 
 @disjoint_base
 class CUcontext:

@@ -1,0 +1,3 @@
+from cudaly._driver cimport calls
+
+cdef tuple _ask_about(pointer, int attribute)

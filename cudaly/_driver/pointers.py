@@ -1,0 +1,33 @@
+"""What the driver knows of an address. Every copy to or from the host, and every import, asks."""
+
+from cudaly._driver import calls, loader, status
+from cudaly.errors import CudaError
+
+_HOST_MEMORY = 1  # the driver's kinds of memory above this are on a device
+
+# The driver's pointer attributes.
+_BUFFER_ID = 7
+_DEVICE_ORDINAL = 9
+
+
+def device_of_pointer(pointer: int) -> int | None:
+    """`None` for host memory, pinned or not."""
+    kind, index = _ask_about(pointer, _DEVICE_ORDINAL)
+    return index if kind > _HOST_MEMORY else None
+
+
+def pinned_buffer(pointer: int) -> int | None:
+    """The driver's id of the pinned buffer that holds a host address, or `None` if it is not pinned."""
+    kind, buffer = _ask_about(pointer, _BUFFER_ID)
+    return buffer if kind == _HOST_MEMORY else None
+
+
+def _ask_about(pointer: int, attribute: int) -> tuple[int, int]:
+    """A pointer's kind of memory and one more attribute. The kind is 0 if the driver does not know it."""
+    loader.start()
+    try:
+        return calls.pointer_attribute(f"the pointer {pointer:#x}", pointer, attribute)
+    except CudaError as error:
+        if error.code not in (status.INVALID_CONTEXT, status.NOT_SUPPORTED):  # other ways to say so
+            raise
+        return 0, 0
