@@ -39,8 +39,8 @@ class Report:
         return ours.ratio_to(theirs)
 
     def holds(self, row: Row) -> bool | None:
-        ratio = self.ratio(row, row.target.peer.name)
-        return ratio.median <= row.target.ratio if row.needs_gpu == self.on_gpu and ratio is not None else None
+        ratio, most = self.ratio(row, row.target.peer.name), row.target.ratio
+        return None if ratio is None or most is None or row.needs_gpu != self.on_gpu else ratio.median <= most
 
     def against_fastest(self, rows: Sequence[Row]) -> dict[str, tuple[float, str]]:
         """For each of these rows that was run beside a peer: the ratio to the fastest, and its name."""
@@ -59,7 +59,7 @@ class Report:
         return statistics.geometric_mean(ratio for ratio, _ in best.values())
 
     def section(self) -> Section:
-        verdicts, picture = [self.holds(row) for row in self.rows], ""
+        verdicts, picture = [self.holds(row) for row in self.rows if row.target.ratio is not None], ""
         if (mean := self.mean()) is not None:
             verdicts.append(None if self.on_gpu else mean <= MEAN_TARGET)
             picture = chart.draw(self.against_fastest(EVERYDAY_ROWS), f"Driver: {self.facts['Driver']}")
@@ -92,7 +92,7 @@ class Report:
             row.name,
             *(_time(self.results[row.name].get(title)) for title in self.titles),
             "" if ratio is None else f"{ratio.median:.{2 if ratio.median >= 0.2 else 3}f}{_spread(ratio)}",
-            f"{row.target.ratio} of {row.target.peer.name}",
+            str(row.target),
             verdict(self.holds(row)),
         ]
 

@@ -36,8 +36,11 @@ TWENTY_KERNELS_GRAPHED = f"""
 class Target:
     """Compiled cudaly takes at most `ratio` times as long as `peer`, on the driver that the row is for."""
 
-    ratio: float
+    ratio: float | None  # None only shows how the two compare
     peer: Library
+
+    def __str__(self) -> str:
+        return f"none; beside {self.peer.name}" if self.ratio is None else f"{self.ratio} of {self.peer.name}"
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,21 @@ def structural_test(function: str, protocol: str, member: str, *, suffix: str = 
         {CUDALY: f"{function}(subject)", ISINSTANCE: f"isinstance(subject, {protocol})"},
         target=Target(0.1, ISINSTANCE),
         setup={CUDALY: subject, ISINSTANCE: subject},
+    )
+
+
+def beside_torch(name: str, ours: str, torchs: str, cupys: str) -> Row:
+    """Common work on arrays, for which no target is set."""
+    host = "import numpy as np; host = np.ones(256, 'f')"
+    return Row(
+        name,
+        {CUDALY: ours, TORCH: torchs, CUPY: cupys},
+        target=Target(None, TORCH),
+        setup={
+            CUDALY: f"{host}; from cudaly import zeros; array = zeros(256)",
+            TORCH: "from torch import zeros; host = torch.ones(256); array = zeros(256, device=device)",
+            CUPY: f"{host}; from cupy import zeros; array = zeros(256, 'f')",
+        },
     )
 
 
@@ -385,6 +403,11 @@ ROWS = [
         },
         needs_gpu=True,
     ),
+    beside_torch("slice", "array[:16]", "array[:16]", "array[:16]"),
+    beside_torch("reshape", "array.reshape(16, 16)", "array.view(16, 16)", "array.reshape(16, 16)"),
+    beside_torch("`zeros` of 1 KiB", "zeros(256)", "zeros(256, device=device)", "zeros(256, 'f')"),
+    beside_torch("upload 1 KiB, pageable", "array.copy_from(host)", "array.copy_(host)", "array.set(host)"),
+    beside_torch("download 1 KiB, pageable", "array.copy_to(host)", "host.copy_(array)", "array.get(out=host)"),
     structural_test("supports_get_device", "SupportsGetDevice", "def get_device(self): return 0"),
     structural_test("supports_get_device", "SupportsGetDevice", "pass", suffix=", false"),
     structural_test("supports_cuda_stream", "SupportsCudaStream", "def __cuda_stream__(self): return 0, 1"),
