@@ -1,13 +1,12 @@
 # no cycles
 cimport cython
 
+from cudaly._array cimport runs
 from cudaly._array.view cimport View
 from cudaly._core cimport intrinsics
 from cudaly._core.context cimport Resident
 from cudaly._core.device cimport device_at
 from cudaly._core.streamlike cimport queue_for
-from cudaly._driver cimport calls
-from cudaly._memory cimport ordering
 
 
 cdef class ArrayBase(Resident):

@@ -7,15 +7,13 @@ from typing import Never, NoReturn, Self, SupportsIndex, TypeAlias, TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from cudaly._array import copies, host, imports
+from cudaly._array import copies, host, imports, runs
 from cudaly._array.view import View
 from cudaly._core import intrinsics
 from cudaly._core.arguments import closed_error
 from cudaly._core.context import Resident
 from cudaly._core.device import Device, device_at
 from cudaly._core.streamlike import queue_for
-from cudaly._driver import calls
-from cudaly._memory import ordering
 from cudaly.protocols import ArrayLike, StreamLike
 
 Array = TypeVar("Array", bound="ArrayBase")
@@ -184,12 +182,7 @@ def copy_view(target: View, source: View, stream: object) -> None:
         copies.copy(target, source, stream)
         return
     queue = queue_for(stream, context)
-    if queue.context is not context:
+    if queue.context is context:
+        runs.copy(queue, target, target.ptr, source, source.ptr, target.nbytes)
+    else:
         copies.copy(target, source, stream)
-        return
-    regions = (source, target)
-    previous = ordering.begin(queue, regions, 1)
-    try:
-        calls.memcpy(queue, target.ptr, source.ptr, target.nbytes, queue.value)
-    finally:
-        ordering.end(queue, regions, 1, previous)

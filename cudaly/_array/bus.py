@@ -8,7 +8,6 @@ from cudaly._array import copies
 from cudaly._array.pitches import Layout, Plan, plan_copy
 from cudaly._array.view import View
 from cudaly._core.queue import Queue
-from cudaly._memory.ordering import Operation
 from cudaly._memory.region import Region
 
 
@@ -16,13 +15,11 @@ def upload(target: View, source: Layout | Region, pinned: Region, queue: Queue) 
     """`source` lies within `pinned`."""
     plan = plan_copy(target, source)
     if _is_direct(plan, target):
-        with Operation(queue, reads=[pinned], writes=[target]):
-            plan.run(queue)
+        plan.run(queue, target, pinned)
         return
     once = Layout(source.ptr, without_repeats(source), source.strides, source.itemsize)
     arrived = copies.new_like(once, target.dtype, target.context, queue)
-    with Operation(queue, reads=[pinned], writes=[arrived]):
-        plan_copy(arrived, once).run(queue)
+    plan_copy(arrived, once).run(queue, arrived, pinned)
     strides = tuple([own if theirs else 0 for own, theirs in zip(arrived.strides, source.strides, strict=True)])
     copies.copy_on(queue, target, arrived.restrided(arrived.ptr, target.shape, strides))
 
@@ -34,8 +31,7 @@ def download(target: Layout | Region, pinned: Region, source: View, queue: Queue
         packed = copies.new_like(target, source.dtype, source.context, queue)
         copies.copy_on(queue, packed, source)
         source, plan = packed, plan_copy(target, packed)
-    with Operation(queue, reads=[source], writes=[pinned]):
-        plan.run(queue)
+    plan.run(queue, pinned, source)
 
 
 def without_repeats(layout: Layout | Region) -> tuple[int, ...]:

@@ -77,9 +77,8 @@ def _within_device(queue: Queue, target: View, source: View) -> None:
     plan = plan_copy(target, source)
     if target.conjugated != source.conjugated or not plan.is_quick():
         rearrange.copy(target, source, queue)
-        return
-    with Operation(queue, reads=[source], writes=[target]):
-        plan.run(queue)
+    else:
+        plan.run(queue, target, source)
 
 
 def _between_devices(queue: Queue, target: View, source: View) -> None:

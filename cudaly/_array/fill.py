@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from cudaly._array import rearrange, values
+from cudaly._array import rearrange, runs, values
 from cudaly._array.operands import choose_queue, label
 from cudaly._array.pitches import Layout, Plan, plan_copy
 from cudaly._array.view import View
@@ -27,7 +27,10 @@ def fill(target: View, value: object, stream: object) -> None:
     pattern = (np.conjugate(element) if target.conjugated else element).tobytes()
     size = _word_size(target, pattern)
     words = _words_of(pattern, size)
-    layout = target if len(words) == 1 else Layout(target.ptr, target.shape, target.strides, size)
+    if target.dense and len(words) == 1:
+        runs.fill(queue, target, words[0])
+        return
+    layout = Layout(target.ptr, target.shape, target.strides, target.itemsize // len(words))
     plan = plan_copy(layout, layout)
     if not plan.is_quick(passes=len(words)):
         rearrange.fill(target, pattern, queue)

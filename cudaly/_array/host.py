@@ -19,6 +19,7 @@ from cudaly._core.marker import UNTIMED, Marker
 from cudaly._core.queue import Queue
 from cudaly._memory.pinned import Pinned, find_pinned
 
+_UNTYPED = (list, tuple, range, int, float, complex)
 _PIN_IT = "Copy outside the capture, or use an array from cudaly.pinned_empty(), which each replay copies anew."
 
 
@@ -30,7 +31,7 @@ def as_host_array(obj: object) -> HostArray:
 
 
 def upload(target: View, source: object, stream: object) -> None:
-    is_untyped = isinstance(source, list | tuple | range | int | float | complex) and not isinstance(source, np.generic)
+    is_untyped = isinstance(source, _UNTYPED) and not isinstance(source, np.generic)
     array = values.from_python(source, target.dtype) if is_untyped else _as_array(source)
     require_copyable(target, array)
     queue = choose_queue(stream, target.context)

@@ -1,12 +1,15 @@
 """Cuts strided copies into what the driver can do without a kernel: rows of bytes at a fixed pitch."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from cudaly._array import runs
 from cudaly._core.queue import Queue
 from cudaly._driver import memory
 from cudaly._memory.footprint import Footprint
+from cudaly._memory.ordering import Operation
+from cudaly._memory.region import Region
 
 # The driver's MAX_PITCH, which every GPU reports as this. Rows that lie further apart are moved one by one.
 _LONGEST_PITCH = 2**31 - 1
@@ -82,26 +85,27 @@ class Plan(NamedTuple):
             return False
         return self.width >= _NARROW or calls * self.rows.length <= _MOST_NARROW_ROWS
 
-    def corners(self) -> Iterable[tuple[int, int]]:
+    def corners(self) -> Iterator[tuple[int, int]]:
         """The target and source address of each call."""
-        return self._walk_corners() if self.loops else [(self.target, self.source)]
-
-    def run(self, queue: Queue) -> None:
-        """Queue the copy, inside an `Operation`."""
-        count, target_pitch, source_pitch = self.rows
-        for target, source in self.corners():
-            if count == 1:
-                memory.copy(queue, target, source, self.width, queue.value)
-            else:
-                memory.copy_2d(queue, target, target_pitch, source, source_pitch, self.width, count, queue.value)
-
-    def _walk_corners(self) -> Iterator[tuple[int, int]]:
         for point in itertools.product(*[range(axis.length) for axis in self.loops]):
             target, source = self.target, self.source
             for position, axis in zip(point, self.loops, strict=True):
                 target += position * axis.target
                 source += position * axis.source
             yield target, source
+
+    def run(self, queue: Queue, written: Region, read: Region) -> None:
+        """Queue the copy, as an operation on the regions that hold its two sides."""
+        if self.is_one_run:
+            runs.copy(queue, written, self.target, read, self.source, self.width)
+            return
+        count, target_pitch, source_pitch = self.rows
+        with Operation(queue, reads=[read], writes=[written]):
+            for target, source in self.corners():
+                if count == 1:
+                    memory.copy(queue, target, source, self.width, queue.value)
+                else:
+                    memory.copy_2d(queue, target, target_pitch, source, source_pitch, self.width, count, queue.value)
 
 
 def walk_over(target: Layout | Footprint, source: Layout | Footprint) -> Walk:

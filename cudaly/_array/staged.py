@@ -22,20 +22,24 @@ from cudaly._memory import staging
 
 def upload(target: View, source: HostArray, queue: Queue) -> None:
     target, source = _in_memory_order(target, source)
+    if target.nbytes <= staging.PIECE:
+        _upload_piece(_stored(target, ()), source, target.conjugated, queue)
+        return
     under_way: deque[Marker] = deque()
     for index in pieces(target.shape, target.itemsize, staging.PIECE):
         if len(under_way) == staging.DEPTH:
             waiting.wait(under_way.popleft(), None, queue)
-        _upload_piece(target, index, _at(source, index), queue)
+        _upload_piece(_stored(target, index), _at(source, index), target.conjugated, queue)
         if target.nbytes > staging.AT_ONCE:
             under_way.append(queue.mark(UNTIMED))
 
 
-def _upload_piece(target: View, index: Index, values: HostArray, queue: Queue) -> None:
-    with staging.room(values.nbytes, target.context, queue) as (buffer, offset):
-        staged = np.ndarray(values.shape, target.dtype, buffer.bytes, offset)
-        _assign(staged, values, target.conjugated)
-        bus.upload(_stored(target, index), _layout_at(buffer.region.ptr + offset, staged), buffer.region, queue)
+def _upload_piece(target: View, values: HostArray, conjugate: bool, queue: Queue) -> None:
+    buffer, offset = staging.take_room(target.nbytes, target.context, queue)
+    staged = np.ndarray(target.shape, target.dtype, buffer.bytes, offset)
+    _assign(staged, values, conjugate)
+    bus.upload(target, _layout_at(buffer.region.ptr + offset, staged), buffer.region, queue)
+    staging.share_rest(buffer, offset, queue)
 
 
 class _Piece(NamedTuple):

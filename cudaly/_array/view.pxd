@@ -32,6 +32,8 @@ cdef class View(Region):
     cpdef View transposed(self)
     cpdef View matrix_transposed(self)
     cpdef View conjugate(self)
+    cpdef View indexed(self, key)
+    cpdef View reshaped(self, shape)
     cdef View _reordered(self, tuple shape, tuple strides)
     @cython.locals(view=View)
     cdef inline View _sibling(self)

@@ -77,7 +77,10 @@ class View(Region):
         return view
 
     def reshaped(self, shape: object) -> "View":
-        new_shape = layout.resolve_shape(shape, self.shape, self.itemsize)
+        if type(shape) is tuple and 0 < _simple_size(shape) == self.size:
+            new_shape = shape
+        else:
+            new_shape = layout.resolve_shape(shape, self.shape, self.itemsize)
         strides: tuple[int, ...] | None
         if new_shape == self.shape:
             strides = self.strides

@@ -14,7 +14,7 @@ from cudaly._core.context import Context, Under
 from cudaly._core.lifetime import Handle
 from cudaly._core.marker import UNTIMED, Marker, new_marker
 from cudaly._core.timeline import LEGACY, Timeline
-from cudaly._driver import graphs
+from cudaly._driver import graphs, streams
 from cudaly.errors import CaptureError, CudaError
 
 open_captures: list["Capture"] = []
@@ -107,7 +107,7 @@ class Capture:
         with Under(self.context):
             if graphs.is_capturing(timeline, timeline.value):
                 raise CaptureError(f"Cannot capture {timeline}: another library is capturing it. Use another stream.")
-            is_blocking = graphs.is_blocking(timeline, timeline.value)
+            is_blocking = streams.is_blocking(timeline, timeline.value)
         self._members[timeline] = holder
         # The default stream orders itself against blocking ones, so nobody may use it while one of those is captured.
         paused = [timeline, self._legacy] if is_blocking and self._legacy.capture is None else [timeline]

@@ -1,5 +1,8 @@
+from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cpython.list cimport PyList_GET_ITEM, PyList_GET_SIZE
 from cpython.object cimport PyObject, PyTypeObject
+from cpython.ref cimport Py_INCREF
+from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_SET_ITEM
 
 cdef extern from "Python.h":
     ctypedef struct PyThreadState:
@@ -14,7 +17,12 @@ cdef extern from "Python.h":
     long PyLong_AsLongAndOverflow(object value, int* overflow)
     bint PyObject_IS_GC(object instance)
     void PyObject_GC_UnTrack(void* instance)
+    Py_ssize_t Py_REFCNT(object value)
     object stolen "(PyObject*)" (PyObject* value)
+
+cdef extern from *:
+    "static CYTHON_UNUSED PyObject* spare_pair;"
+    PyObject* spare_pair  # hidden from the collector, since its items are stale
 
 
 cdef inline unsigned long long thread_serial() noexcept:
@@ -48,6 +56,36 @@ cdef inline Py_ssize_t natural_below(value, Py_ssize_t limit) noexcept:
     cdef int overflow
     cdef long number = PyLong_AsLongAndOverflow(value, &overflow) if type(value) is int else 0
     return number if 0 <= number < limit else 0
+
+
+cdef inline tuple pair(first, second):
+    global spare_pair
+    if spare_pair == NULL:
+        both = (first, second)
+        PyObject_GC_UnTrack(<void*>both)
+        return both
+    both, spare_pair = <tuple>stolen(spare_pair), NULL
+    Py_INCREF(first)
+    Py_INCREF(second)
+    PyTuple_SET_ITEM(both, 0, first)
+    PyTuple_SET_ITEM(both, 1, second)
+    return both
+
+
+cdef inline void recycle(tuple used) noexcept:
+    global spare_pair
+    if spare_pair == NULL and Py_REFCNT(used) == 1:
+        first, second = stolen(PyTuple_GET_ITEM(used, 0)), stolen(PyTuple_GET_ITEM(used, 1))
+        Py_INCREF(used)
+        spare_pair = <PyObject*>used
+
+
+cdef inline Py_ssize_t address_of(array) except? -1:
+    cdef Py_buffer buffer
+    PyObject_GetBuffer(array, &buffer, PyBUF_STRIDES)
+    address = <Py_ssize_t>buffer.buf
+    PyBuffer_Release(&buffer)
+    return address
 
 
 cdef inline void store_integer(bytearray slots, Py_ssize_t position, value) noexcept:

@@ -5,7 +5,11 @@ import itertools
 import struct
 import threading
 from contextvars import ContextVar, Token
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    import numpy as np
+    import numpy.typing as npt
 
 T = TypeVar("T")
 
@@ -53,6 +57,20 @@ def item(items: list[T], index: int) -> T | None:
 def natural_below(value: object, limit: int) -> int:
     """`value` if it is exactly an `int`, from 0 up to `limit`. Otherwise 0."""
     return value if type(value) is int and 0 <= value < limit else 0
+
+
+def pair(first: T, second: T) -> tuple[T, T]:
+    """A tuple of two things that are part of no cycle. Compiled, it is the one last given to `recycle`, if any."""
+    return first, second
+
+
+def recycle(used: tuple[T, T]) -> None:
+    """Say that the caller has done with a `pair`. As `zip` does, compiled code reuses it if nothing else holds it."""
+
+
+def address_of(array: "npt.NDArray[np.generic]") -> int:
+    """Of the first element."""
+    return array.ctypes.data
 
 
 def store_integer(slots: bytearray, position: int, value: int) -> None:

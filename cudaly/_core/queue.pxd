@@ -8,6 +8,7 @@ from cudaly._core.marker cimport Marker, adopt_marker
 from cudaly._core.timeline cimport Timeline
 from cudaly._driver cimport calls
 
+cdef unsigned _NON_BLOCKING
 cdef list _default_queues, _open_captures
 cdef dict _own_timelines
 
@@ -32,7 +33,7 @@ cdef class Queue(Handle):
     cdef inline Py_ssize_t enter(self) except -2
 
 
-cpdef Queue new_queue(Context context, unsigned flags, int priority, name)
+cpdef Queue new_queue(Context context, bint is_blocking, int priority, name)
 @cython.locals(queue=Queue)
 cpdef Queue default_queue(Context primary)
 cpdef Queue borrowed_queue(Context context, Py_ssize_t value, lender)

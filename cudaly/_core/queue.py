@@ -8,6 +8,7 @@ from cudaly._core.marker import UNTIMED, Marker, adopt_marker
 from cudaly._core.timeline import LEGACY, PER_THREAD, Timeline, borrowed_timeline
 from cudaly._driver import calls, streams
 
+_NON_BLOCKING = streams.NON_BLOCKING  # a C integer when compiled
 _default_queues: list["Queue | None"] = []
 _open_captures = capturing.open_captures
 _own_timelines: dict[int, Timeline] = {}  # by handle, to recognise a stream that comes back through another library
@@ -98,12 +99,12 @@ class Queue(Handle):
         return calls.enter(self.context.handle or self.context.activate())
 
 
-def new_queue(context: Context, flags: int, priority: int, name: str | None) -> Queue:
+def new_queue(context: Context, is_blocking: bool, priority: int, name: str | None) -> Queue:
     queue = _blank_queue(Timeline(context, 0, True), None)
     queue._timeline.name = name
     previous = queue.enter()
     try:
-        queue.own(calls.stream_create(context, flags, priority))
+        queue.own(calls.stream_create(context, 0 if is_blocking else _NON_BLOCKING, priority))
         queue._timeline.value = queue.value
         _own_timelines[queue.value] = queue._timeline
     finally:

@@ -7,7 +7,6 @@ from cudaly._core.event cimport Event, as_event, recorded_event
 from cudaly._core.queue cimport Queue, default_queue, new_queue
 from cudaly._core.streamlike cimport StreamBase, as_queue, named_queue
 
-cdef unsigned _NON_BLOCKING
 cdef object _NORMAL
 cdef dict _default_streams
 

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_NON_BLOCKING = 1  # the driver's flag
 _NORMAL = 0
 _default_streams: dict[int, Stream] = {}
 
@@ -47,7 +46,7 @@ class Stream(StreamBase):
             raise TypeError(f"name must be a string or None, not {arguments.describe(name)}.")
         scope.sync()
         context = (driver_device() if device is None else named_device(device))._context
-        self._attach(new_queue(context, 0 if blocking else _NON_BLOCKING, level, name))
+        self._attach(new_queue(context, blocking, level, name))
 
     @classmethod
     def from_external(cls, stream: StreamLike | int, device: DeviceLike | None = None) -> Stream:

@@ -27,6 +27,9 @@ cdef struct Driver:
     int (*cuMemAllocFromPoolAsync)(Handle*, size_t, Handle, Handle) noexcept nogil
     int (*cuMemFreeAsync)(Handle, Handle) noexcept nogil
     int (*cuMemcpyAsync)(Handle, Handle, size_t, Handle) noexcept nogil
+    int (*cuMemsetD8Async)(Handle, unsigned char, size_t, Handle) noexcept nogil
+    int (*cuMemsetD16Async)(Handle, unsigned short, size_t, Handle) noexcept nogil
+    int (*cuMemsetD32Async)(Handle, unsigned, size_t, Handle) noexcept nogil
     int (*cuLaunchKernel)(
         Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, char**, void*
     ) noexcept nogil
@@ -183,6 +186,18 @@ cdef inline int memcpy(subject, Handle target, Handle source, size_t nbytes, Han
     with nogil:
         code = driver.cuMemcpyAsync(target, source, nbytes, stream)
     return check(code, "cuMemcpyAsync", subject)
+
+
+cdef inline int memset(subject, Handle target, unsigned value, int size, size_t count, Handle stream) except -1:
+    cdef const char* entry_point
+    with nogil:
+        if size == 1:
+            code, entry_point = driver.cuMemsetD8Async(target, value, count, stream), "cuMemsetD8Async"
+        elif size == 2:
+            code, entry_point = driver.cuMemsetD16Async(target, value, count, stream), "cuMemsetD16Async"
+        else:
+            code, entry_point = driver.cuMemsetD32Async(target, value, count, stream), "cuMemsetD32Async"
+    return check(code, entry_point, subject)
 
 
 cdef inline int launch(

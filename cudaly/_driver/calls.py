@@ -6,7 +6,7 @@
 import ctypes
 from collections.abc import Callable
 
-from cudaly._driver import status
+from cudaly._driver import memory, status
 from cudaly._driver.loader import call, cuda
 from cudaly.errors import CudaError
 
@@ -113,8 +113,8 @@ def pool_free(subject: object, pointer: int, stream: int) -> None:
     call(subject, cuda.cuMemFreeAsync, pointer, stream)
 
 
-def memcpy(subject: object, target: int, source: int, nbytes: int, stream: int) -> None:
-    call(subject, cuda.cuMemcpyAsync, target, source, nbytes, stream)
+memcpy = memory.copy
+memset = memory.memset
 
 
 def launch(

@@ -29,6 +29,9 @@ def _bind_all():
     bind(&driver.cuMemAllocFromPoolAsync, "cuMemAllocFromPoolAsync")
     bind(&driver.cuMemFreeAsync, "cuMemFreeAsync")
     bind(&driver.cuMemcpyAsync, "cuMemcpyAsync")
+    bind(&driver.cuMemsetD8Async, "cuMemsetD8Async")
+    bind(&driver.cuMemsetD16Async, "cuMemsetD16Async")
+    bind(&driver.cuMemsetD32Async, "cuMemsetD32Async")
     bind(&driver.cuLaunchKernel, "cuLaunchKernel")
     bind(&driver.cuGraphLaunch, "cuGraphLaunch")
 

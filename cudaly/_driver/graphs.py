@@ -2,8 +2,6 @@
 
 from cudaly._driver.loader import DRIVER, call, cuda
 
-_NON_BLOCKING = 1
-
 
 def begin_capture(subject: object, stream: int) -> None:
     """In the relaxed mode, so that no thread's allocations, frees or polls of other work can spoil the capture."""
@@ -16,10 +14,6 @@ def end_capture(subject: object, stream: int) -> int:
 
 def is_capturing(subject: object, stream: int) -> bool:
     return call(subject, cuda.cuStreamIsCapturing, stream)[0] != 0
-
-
-def is_blocking(subject: object, stream: int) -> bool:
-    return not call(subject, cuda.cuStreamGetFlags, stream)[0] & _NON_BLOCKING
 
 
 def record(subject: object, event: int, stream: int) -> None:

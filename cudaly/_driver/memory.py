@@ -82,7 +82,6 @@ def pool_grant(subject: object, pool: int, index: int) -> None:
 
 
 def copy(subject: object, target: int, source: int, nbytes: int, stream: int) -> None:
-    """`calls.memcpy` for code that is not compiled, which cannot call that."""
     call(subject, cuda.cuMemcpyAsync, target, source, nbytes, stream)
 
 

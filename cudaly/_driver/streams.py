@@ -5,10 +5,15 @@ import ctypes
 from cudaly._driver.loader import call, cuda
 
 IPC_HANDLE_BYTES = 64
+NON_BLOCKING = 1  # a stream's flag
 
 
 def stream_context(subject: object, stream: int) -> int:
     return int(call(subject, cuda.cuStreamGetCtx, stream)[0])
+
+
+def is_blocking(subject: object, stream: int) -> bool:
+    return not call(subject, cuda.cuStreamGetFlags, stream)[0] & NON_BLOCKING
 
 
 def stream_priority(subject: object, stream: int) -> int:

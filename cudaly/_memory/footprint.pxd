@@ -1,6 +1,8 @@
 # no cycles
 cimport cython
 
+from cudaly._core cimport intrinsics
+
 
 cdef class Footprint:
     cdef readonly Py_ssize_t ptr, itemsize, size, nbytes, start, end
@@ -22,6 +24,8 @@ cdef class Footprint:
 cpdef bint overlap(Footprint first, Footprint second) except -1
 @cython.locals(whole=Footprint)
 cpdef Footprint extent(Py_ssize_t start, Py_ssize_t end)
+@cython.locals(footprint=Footprint)
+cpdef Footprint footprint_of(array)
 @cython.locals(copy=Footprint)
 cpdef Footprint detached(Footprint footprint)
 cdef bint _tiles(tuple shape, tuple strides, Py_ssize_t itemsize) except -1

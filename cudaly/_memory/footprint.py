@@ -6,6 +6,8 @@ from typing import Literal, cast
 import numpy as np
 import numpy.typing as npt
 
+from cudaly._core import intrinsics
+
 MOST_WORK = 10_000
 """The candidates that `overlap` tries before it answers "overlaps". The exact question is NP-complete."""
 
@@ -99,6 +101,12 @@ def extent(start: int, end: int) -> Footprint:
     whole = Footprint.__new__(Footprint)
     whole.lay_out_in_c_order(start, (end - start,), (1,), 1, end - start)
     return whole
+
+
+def footprint_of(array: npt.NDArray[np.generic]) -> Footprint:
+    footprint = Footprint.__new__(Footprint)
+    footprint.lay_out(intrinsics.address_of(array), array.shape, array.strides, array.itemsize)
+    return footprint
 
 
 def detached(footprint: Footprint) -> Footprint:

@@ -10,7 +10,7 @@ from cudaly._core.context import Context, Under
 from cudaly._core.lifetime import Handle
 from cudaly._core.marker import Marker
 from cudaly._driver import memory, pointers
-from cudaly._memory.footprint import Footprint, overlap
+from cudaly._memory.footprint import Footprint, footprint_of, overlap
 from cudaly._memory.memory import borrow_memory
 from cudaly._memory.region import Region, region_over
 from cudaly.errors import CudaError
@@ -88,7 +88,7 @@ class Pinned(NamedTuple):
 
 def find_pinned(array: npt.NDArray[np.generic], context: Context) -> Pinned | None:
     """Ask the driver about an array that is not empty. `None` if it is pageable."""
-    footprint = _footprint(array)
+    footprint = footprint_of(array)
     ours = _registrations_under(footprint) if _registrations else []
     with Under(context):
         first, last = pointers.pinned_buffer(footprint.start), pointers.pinned_buffer(footprint.end - 1)
@@ -101,7 +101,7 @@ def pin_in_place(array: npt.NDArray[np.generic], context: Context) -> Pinned:
     """Pin an array that is not empty, unless it is pinned already, for as long as the result lives."""
     pinned = find_pinned(array, context)
     if pinned is None:
-        footprint = _footprint(array)
+        footprint = footprint_of(array)
         try:
             registration = Registration(context, array, footprint.start, footprint.end)
         except CudaError as error:
@@ -119,12 +119,6 @@ def pin_in_place(array: npt.NDArray[np.generic], context: Context) -> Pinned:
         _ALREADY_REGISTERED,
         "CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED",
     )
-
-
-def _footprint(array: npt.NDArray[np.generic]) -> Footprint:
-    footprint = Footprint.__new__(Footprint)
-    footprint.lay_out(array.ctypes.data, array.shape, array.strides, array.itemsize)
-    return footprint
 
 
 def _borrow(footprint: Footprint, owner: object, context: Context) -> Region:

@@ -15,8 +15,6 @@ from cudaly._memory.footprint import overlap
 from cudaly._memory.memory import Lease, Memory, lease
 from cudaly._memory.region import Region, region_over
 
-_NON_BLOCKING = 1
-
 
 class Access(NamedTuple):
     region: Region
@@ -55,7 +53,7 @@ class Recording(capturing.Capture):
                 self._spare.remove(block)
             else:
                 if self._allocator is None:  # a stream outside the capture, so that the memory exists at once
-                    self._allocator = new_queue(self.context, _NON_BLOCKING, 0, "capture's allocations")
+                    self._allocator = new_queue(self.context, False, 0, "capture's allocations")
                 block = allocate(self._allocator)
                 self._blocks[block] = arena
         return lease(block, self._take_back)

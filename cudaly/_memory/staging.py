@@ -7,7 +7,6 @@ buffers, so a stalled one holds up no other.
 import contextlib
 import gc
 import weakref
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -67,21 +66,24 @@ class _Loan:
         idle[self._block] = None
 
 
-@contextlib.contextmanager
-def room(nbytes: int, context: Context, queue: Queue) -> Iterator[tuple[Buffer, int]]:
-    """A buffer and an offset for one piece of an upload. A stream's small uploads share a buffer.
+def take_room(nbytes: int, context: Context, queue: Queue) -> tuple[Buffer, int]:
+    """A buffer and an offset for one piece of an upload.
 
     The host waits here only if the stream has fallen behind by its whole allowance.
     """
-    timeline = queue.timeline()
-    buffer = _part_filled.pop(timeline.clock, None)
+    buffer = _part_filled.pop(queue.timeline().clock, None)
     if buffer is None or buffer.used + nbytes > len(buffer.bytes):
         buffer = None  # so that a wait can give it back
         buffer = _next_buffer(nbytes, context, queue)
     offset = buffer.used
     buffer.used += nbytes + -nbytes % _ALIGNMENT
-    yield buffer, offset
+    return buffer, offset
+
+
+def share_rest(buffer: Buffer, offset: int, queue: Queue) -> None:
+    """Once the piece at `offset` is queued, let the stream's next small uploads use what is left of its buffer."""
     if buffer.used < len(buffer.bytes):
+        timeline = queue.timeline()
         _part_filled[timeline.clock] = buffer
         if offset == 0:  # it takes more until the stream is seen to pass its first piece
             keeping.keep(timeline, timeline.worked, buffer, 0)

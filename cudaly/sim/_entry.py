@@ -24,6 +24,7 @@ from cudaly.sim._status import BadHandle, Refusal, Status, require
 from cudaly.sim._waiting import Wait
 
 Reader = Callable[[Caller, int], object]
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Wait | None])
 
 
@@ -60,17 +61,11 @@ def _current(caller: Caller, word: int) -> Context:
 def read_stream(caller: Caller, handle: int) -> Stream:
     if handle <= PER_THREAD_STREAM:
         return caller.default_stream(caller.current(), handle)
-    stream = caller.driver.streams.get(handle)
-    if stream is None:
-        raise BadHandle(Status.INVALID_HANDLE, "stream", handle)
-    return stream
+    return _known(caller.driver.streams.get(handle), Status.INVALID_HANDLE, "stream", handle)
 
 
 def _event(caller: Caller, handle: int) -> Event:
-    event = caller.driver.events.get(handle)
-    if event is None:
-        raise BadHandle(Status.INVALID_HANDLE, "event", handle)
-    return event
+    return _known(caller.driver.events.get(handle), Status.INVALID_HANDLE, "event", handle)
 
 
 def _default_stream(caller: Caller, word: int) -> Stream:
@@ -78,25 +73,23 @@ def _default_stream(caller: Caller, word: int) -> Stream:
 
 
 def _pool(caller: Caller, handle: int) -> Pool:
-    pool = caller.driver.memory.pools.get(handle)
-    if pool is None:
-        raise BadHandle(Status.INVALID_VALUE, "pool", handle)
-    return pool
+    return _known(caller.driver.memory.pools.get(handle), Status.INVALID_VALUE, "pool", handle)
 
 
 def _graph(caller: Caller, handle: int) -> Graph:
     unfinished = (capture.graph for capture in caller.driver.captures.open if capture.graph.handle == handle)
     graph = caller.driver.graphs.get(handle) or next(unfinished, None)
-    if graph is None:
-        raise BadHandle(Status.INVALID_VALUE, "graph", handle)
-    return graph
+    return _known(graph, Status.INVALID_VALUE, "graph", handle)
 
 
 def _executable(caller: Caller, handle: int) -> Executable:
-    executable = caller.driver.executables.get(handle)
-    if executable is None:
-        raise BadHandle(Status.INVALID_VALUE, "executable graph", handle)
-    return executable
+    return _known(caller.driver.executables.get(handle), Status.INVALID_VALUE, "executable graph", handle)
+
+
+def _known(found: T | None, otherwise: Status, kind: str, handle: int) -> T:
+    if found is None:
+        raise BadHandle(otherwise, kind, handle)
+    return found
 
 
 def read_struct(layout: struct.Struct, address: int) -> tuple[int, ...]:

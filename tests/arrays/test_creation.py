@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import types
 
 import numpy as np
 import pytest
@@ -60,6 +61,27 @@ def test_full_takes_its_type_from_the_value_as_numpy_does(value):
 @pytest.mark.parametrize("dtype", ["f8", "<i2", np.dtype("u4"), np.longlong, float, int, bool, complex], ids=str)
 def test_a_type_may_be_spelled_as_for_numpy(dtype):
     assert cudaly.empty(1, dtype).dtype == np.dtype(dtype)
+
+
+def test_each_array_has_its_own_type_whatever_was_asked_for_before():
+    changing = types.SimpleNamespace(dtype=np.dtype("u1"))
+    for spec in ["i2", np.int16, np.dtype("f8"), "f8", changing, np.float32, np.dtype("f4"), "i2", changing] * 2:
+        changing.dtype = np.dtype("c8" if changing.dtype == "u1" else "u1")
+        array, host = cudaly.empty(3, spec), np.empty(3, spec)
+        assert (array.dtype, array.strides, array.nbytes) == (host.dtype, host.strides, host.nbytes)
+
+
+def test_each_vector_has_its_own_length_whatever_was_asked_for_before():
+    lengths = [*range(1, 200), *range(200, 0, -3)]
+    assert [cudaly.empty(length).shape for length in lengths] == [(length,) for length in lengths]
+
+
+@pytest.mark.parametrize("shape", [(2**27,) * 3, (2**16,) * 4, (2**16,) * 8, (2, 2**63), (2**64 + 1,), 2**64 + 1])
+def test_a_size_that_would_wrap_around_is_refused(shape):
+    with pytest.raises(ValueError, match="too big"):
+        cudaly.empty(shape)
+    with pytest.raises(ValueError, match="reshape"):
+        cudaly.empty(1).reshape(shape)
 
 
 SHAPES = [3, np.int32(3), np.uint64(3), np.array(3), [2, 3], range(2, 4), np.array([2, 3]), (np.int8(100), np.int8(3))]

@@ -66,6 +66,16 @@ def test_a_status_newer_than_the_bindings_is_still_a_cuda_error(entry_point, act
     assert caught.value.code == 998
 
 
+@pytest.mark.parametrize("entry_point", ["cuEventCreate", "cuEventRecord"])
+def test_a_new_event_that_fails_leaves_none_behind(entry_point, cudaly_machine):
+    stream = Stream()
+    before = cudaly_machine.live().events
+    cudaly_machine.fail(entry_point, UNKNOWN)
+    with pytest.raises(CudaError, match=entry_point):
+        stream.record_event()
+    assert cudaly_machine.live().events == before
+
+
 def test_the_bodys_error_arrives_when_leaving_fails_too(cudaly_machine):
     with cudaly.Device(0):
         with pytest.raises(KeyError) as caught, cudaly.Device(1):

@@ -66,7 +66,7 @@ def stalled_for(seconds, stream):
 
 class TestSynchronize:
     @every_wait
-    @pytest.mark.parametrize("timeout", [None, PATIENCE, math.inf])
+    @pytest.mark.parametrize("timeout", [None, PATIENCE, math.inf, pytest.param(10**400, id="huge")])
     def test_it_returns_once_the_work_is_done(self, wait_for, timeout, last_device):
         stream, log = Stream(last_device), []
         with stalled_for(0.01, stream):
