@@ -4,7 +4,8 @@ Captured work does not run, so it stays out of the histories. Each replay enters
 """
 
 import contextlib
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from cudaly._core import capturing
@@ -12,6 +13,7 @@ from cudaly._core.context import Under
 from cudaly._core.queue import Queue, new_queue
 from cudaly._core.timeline import Timeline
 from cudaly._memory.footprint import overlap
+from cudaly._memory.history import History
 from cudaly._memory.memory import Lease, Memory, lease
 from cudaly._memory.region import Region, region_over
 
@@ -19,13 +21,20 @@ from cudaly._memory.region import Region, region_over
 class Access(NamedTuple):
     region: Region
     writes: bool
-    timeline: Timeline
+
+    def key(self) -> object:
+        """The same for each repeat of this access."""
+        region = self.region
+        return self.writes, region.memory, region.ptr, region.shape, region.strides, region.itemsize
+
+    def conflicts_with(self, other: "Access") -> bool:
+        return (self.writes or other.writes) and overlap(self.region, other.region)
 
 
 class Recording(capturing.Capture):
     def __init__(self, origin: Timeline, legacy: Timeline) -> None:
         super().__init__(origin, legacy)
-        self._accesses: dict[object, list[Access]] = {}  # by history
+        self._accesses: dict[History, dict[Timeline, dict[object, Access]]] = {}
         self._spare: list[Memory] = []
         self._blocks: dict[Memory, object] = {}  # each with the arena that it came from
         self._allocator: Queue | None = None
@@ -64,15 +73,13 @@ class Recording(capturing.Capture):
 
     def take_regions(self) -> tuple[list[Region], list[Region]]:
         """What a replay only reads, and what it writes. The capture then lets go of all memory."""
-        reads: list[Region] = []
-        writes: list[Region] = []
-        for accesses in self._accesses.values():
-            kept: list[Region] = []
-            for access in sorted(accesses, key=lambda access: (not access.writes, -access.region.nbytes)):
-                region = access.region
-                if not any(other.memory is region.memory and other.covers(region) for other in kept):
-                    kept.append(region)
-                    (writes if access.writes else reads).append(region)
+        by_memory: dict[Memory, list[Access]] = {}
+        for by_timeline in self._accesses.values():
+            for access in itertools.chain.from_iterable(known.values() for known in by_timeline.values()):
+                by_memory.setdefault(access.region.memory, []).append(access)
+        needed = [access for accesses in by_memory.values() for access in _uncovered(accesses)]
+        reads = [access.region for access in needed if not access.writes]
+        writes = [access.region for access in needed if access.writes]
         self._accesses.clear()
         self._blocks.clear()
         self._spare.clear()
@@ -80,25 +87,18 @@ class Recording(capturing.Capture):
         return reads, writes
 
     def _order(self, timeline: Timeline, regions: tuple[Region, ...], reads: int) -> None:
-        accesses = [
-            Access(_of_block(region), position >= reads, timeline)
-            for position, region in enumerate(regions)
-            if region.size
-        ]
+        accesses = [Access(_of_block(region), at >= reads) for at, region in enumerate(regions) if region.size]
         conflicts = {
-            earlier.timeline: None
+            other: None
             for access in accesses
-            for earlier in self._accesses.get(access.region.memory.history(), ())
-            if earlier.timeline is not timeline
-            and (access.writes or earlier.writes)
-            and overlap(access.region, earlier.region)
+            for other, known in self._accesses.get(access.region.memory.history(), {}).items()
+            if other is not timeline and any(access.conflicts_with(earlier) for earlier in reversed(known.values()))
         }
-        for earlier_timeline in conflicts:
-            self.link(earlier_timeline, timeline)
+        for other in conflicts:
+            self.link(other, timeline)
         for access in accesses:
-            known = self._accesses.setdefault(access.region.memory.history(), [])
-            if not any(_repeats(access, other) for other in known):
-                known.append(access)
+            by_timeline = self._accesses.setdefault(access.region.memory.history(), {})
+            by_timeline.setdefault(timeline, {}).setdefault(access.key(), access)
 
     def _take_back(self, block: Memory) -> None:
         if self.is_open:
@@ -119,6 +119,13 @@ def _of_block(region: Region) -> Region:
     return region_over(memory.block, region.ptr, region.shape, region.strides, region.itemsize)
 
 
-def _repeats(access: Access, other: Access) -> bool:
-    same_use = access.timeline is other.timeline and access.writes == other.writes
-    return same_use and access.region.memory is other.region.memory and other.region.covers(access.region)
+def _uncovered(accesses: list[Access]) -> Iterator[Access]:
+    """Of the accesses to one memory, those that are within no unbroken write, nor for a read within such a read."""
+    written = touched = 0  # how far such accesses reach, of those that start no later
+    for access in sorted(accesses, key=lambda access: (access.region.start, -access.region.end, not access.writes)):
+        end = access.region.end
+        if end > (written if access.writes else touched):
+            yield access
+            if access.region.dense:
+                touched = max(touched, end)
+                written = end if access.writes else written

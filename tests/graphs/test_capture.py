@@ -376,6 +376,39 @@ def test_later_writes_and_reads_wait_for_a_replay(x, y):
     assert holds(seen, START)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_a_replay_counts_as_using_exactly_what_its_slices_do(seed):
+    random = np.random.default_rng(seed)
+    array, other = cudaly.zeros(32, np.uint8), cudaly.zeros(32, np.uint8)
+    written, touched = set(), set()
+    with cudaly.capture() as graph:
+        for _ in range(12):
+            start = random.integers(32)
+            part = slice(start, start + random.integers(1, 12), random.choice([1, 1, 2]))
+            touched.update(range(32)[part])
+            if random.random() < 0.4:
+                written.update(range(32)[part])
+                array[part].fill(1)
+            else:
+                other[part].copy_from(array[part])
+
+    def elements(regions):
+        ours = [region for region in regions if region.memory is array._view.memory]
+        return {region.ptr - array.ptr + at * region.strides[0] for region in ours for at in range(region.size)}
+
+    executable = graph._executable
+    assert elements(executable.regions[executable.reads :]) == written
+    assert elements(executable.regions) == touched
+
+
+def test_a_replay_leaves_out_the_uses_that_others_cover(x, y):
+    with cudaly.capture() as graph:
+        for at in range(N):
+            y[at:].copy_from(x[at:])
+            y[:at].fill(1)
+    assert [(region.ptr, region.size) for region in graph._executable.regions] == [(x.ptr, N), (y.ptr, N)]
+
+
 def test_a_replay_does_not_hold_up_other_readers(x, y):
     player, reader, seen = Stream(), Stream(), zeros()
     with cudaly.capture() as graph:
