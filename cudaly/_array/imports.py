@@ -26,9 +26,7 @@ from cudaly.protocols import SupportsDLPack, supports_cuda_array_interface
 
 def is_device_array(obj: object) -> bool:
     """Whether `obj` is for `import_view`, as opposed to a host array or no array at all."""
-    if type(obj) is np.ndarray:
-        return False
-    if _has_dlpack(obj):
+    if type(obj) is np.ndarray or _has_dlpack(obj):  # even NumPy's may lie in managed memory
         return obj.__dlpack_device__()[0] not in (capsules.CPU, capsules.PINNED)
     return supports_cuda_array_interface(obj) or _member(obj, "__cuda_array_interface__") is not None
 

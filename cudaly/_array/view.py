@@ -26,14 +26,14 @@ class ElementType:
 
     __slots__ = ("dtype", "scalar_type", "itemsize", "strides")
 
-    def __init__(self, dtype: np.dtype[np.generic]) -> None:
-        self.dtype = dtype
-        self.scalar_type = dtype.type
-        self.itemsize = dtype.itemsize
-        self.strides = (dtype.itemsize,)  # of a vector
+    def __init__(self, scalar_type: type[np.generic]) -> None:
+        self.scalar_type = scalar_type
+        self.dtype = np.dtype(scalar_type)
+        self.itemsize = self.dtype.itemsize
+        self.strides = (self.itemsize,)  # of a vector
 
 
-_latest = ElementType(np.dtype(np.float32))  # that was asked for: most programs keep to one
+_latest = ElementType(np.float32)  # most programs keep to one type, so the last is tried first
 
 
 class View(Region):
@@ -181,8 +181,8 @@ def _vector_shape(length: int) -> tuple[int, ...]:
 def _find_element_type(spec: object) -> ElementType:
     element = _element_types.get(spec) if isinstance(spec, type) or type(spec) is str else None
     if element is None:
-        dtype = as_dtype(spec)
-        element = _element_types.setdefault(dtype.type, ElementType(dtype))
+        scalar_type = as_dtype(spec).type
+        element = _element_types.setdefault(scalar_type, ElementType(scalar_type))
         if type(spec) is str:
             _element_types[spec] = element
     return element

@@ -20,7 +20,7 @@ after_peer_link: list[Callable[[int], None]] = []
 """Told of the device whose memory was opened. The driver's pools ignore peer access unless they are told too."""
 
 _devices: tuple["Device", ...] = ()
-_latest: "Device | None" = None  # that was found to be current, and most likely still is
+_latest: "Device | None" = None  # the last current device, which is tried first
 
 
 class DeviceBase(Resident):

@@ -75,6 +75,7 @@ cdef inline tuple pair(first, second):
 cdef inline void recycle(tuple used) noexcept:
     global spare_pair
     if spare_pair == NULL and Py_REFCNT(used) == 1:
+        # These take over the tuple's references, and drop them on return.
         first, second = stolen(PyTuple_GET_ITEM(used, 0)), stolen(PyTuple_GET_ITEM(used, 1))
         Py_INCREF(used)
         spare_pair = <PyObject*>used

@@ -42,6 +42,7 @@ cdef class Timeline:
     @cython.locals(marker=Marker, stamp=Stamp)
     cpdef Marker record_tail(self)
     cdef close(self)
+    cdef _record_now(self)
     cdef _remember(self, Clock clock, long long tick, long long now)
     cdef _start_afresh(self)
     cdef bint _is_covered(self, Stamp stamp) except -1

@@ -5,13 +5,14 @@ when someone has to wait, which needs a stream that cudaly knows to be there: on
 Any other is recorded at once, after each operation.
 """
 
+import contextlib
 import weakref
 
 from cudaly._core.clock import Clock, Lesson, Stamp, next_tick
 from cudaly._core.context import Context
 from cudaly._core.marker import UNTIMED, Marker, new_marker
 from cudaly._driver import calls, devices
-from cudaly.errors import CaptureError
+from cudaly.errors import CaptureError, CudaError
 
 # The driver's special handles. Each means "of the current context", and PER_THREAD also "of the calling thread".
 LEGACY = 1
@@ -59,7 +60,7 @@ class Timeline:
         """Count an operation that has just been queued."""
         self.tick = self.worked = next_tick()
         if not self.is_lazy:
-            self.record_tail()
+            self._record_now()
 
     def stamp(self) -> Stamp | None:
         """The present point, or `None` if all the tracked work is known to have finished."""
@@ -175,6 +176,15 @@ class Timeline:
         if self.worked:
             self.marker_after(self.worked)
         self.is_closed = True
+
+    def _record_now(self) -> None:
+        try:
+            self.record_tail()
+        except CudaError:
+            # Later is too late: the stream may be gone, and on another thread its handle may mean another stream.
+            with contextlib.suppress(CudaError):
+                self.record_tail()
+            raise
 
     def _remember(self, clock: Clock, tick: int, now: int) -> None:
         if self._lessons is _NO_LESSONS or len(self._lessons) >= 2 * min(len(self._seen) + 2, _MOST_SEEN):

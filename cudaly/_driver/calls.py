@@ -113,6 +113,7 @@ def pool_free(subject: object, pointer: int, stream: int) -> None:
     call(subject, cuda.cuMemFreeAsync, pointer, stream)
 
 
+# Code that is never compiled needs these too, and cannot call into calls.pxd.
 memcpy = memory.copy
 memset = memory.memset
 

@@ -33,4 +33,4 @@ cdef inline bint _is_repeat(Region region, bint writes, Timeline timeline) excep
 @cython.locals(region=Region, position=Py_ssize_t, is_alone=bint)
 cdef inline _try_claim(tuple regions, unsigned long long thread, Timeline timeline)
 @cython.locals(position=Py_ssize_t, history=History)
-cdef inline void _release(tuple regions, unsigned long long thread) noexcept
+cdef inline int _release(tuple regions, unsigned long long thread) except -1

@@ -133,7 +133,7 @@ def _history_of(region: Region) -> History:
 
 def _is_repeat(region: Region, writes: bool, timeline: Timeline) -> bool:
     """Move a use on to now, if this is the same block once more on the only stream that it has. Most uses are."""
-    history = region.memory._history
+    history = region.memory._history  # if it has been merged, it has no uses to find
     if history is not None and history.sole is timeline and region.dense:
         for position in range(len(history.uses) - 1, -1, -1):
             use = unchecked.use_at(history.uses, position)
@@ -164,6 +164,6 @@ def _try_claim(regions: tuple[Region, ...], thread: int, timeline: Timeline) -> 
 
 def _release(regions: tuple[Region, ...], thread: int) -> None:
     for position in range(len(regions)):
-        history = unchecked.region_at(regions, position).memory._history
-        if history is not None and history.claimant == thread:
+        history = _history_of(unchecked.region_at(regions, position))
+        if history.claimant == thread:
             history.claimant = 0

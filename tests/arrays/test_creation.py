@@ -71,6 +71,12 @@ def test_each_array_has_its_own_type_whatever_was_asked_for_before():
         assert (array.dtype, array.strides, array.nbytes) == (host.dtype, host.strides, host.nbytes)
 
 
+def test_metadata_on_one_dtype_reaches_no_other_array():
+    for kind in ("f2", "f4"):
+        cudaly.to_device(np.ones(3, np.dtype(kind, metadata={"unit": "m"})))
+        assert cudaly.empty(3, kind).dtype is np.dtype(kind)
+
+
 def test_each_vector_has_its_own_length_whatever_was_asked_for_before():
     lengths = [*range(1, 200), *range(200, 0, -3)]
     assert [cudaly.empty(length).shape for length in lengths] == [(length,) for length in lengths]

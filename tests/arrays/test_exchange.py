@@ -846,3 +846,11 @@ def test_we_import_cuda_cores_views(ptr):
     del view
     assert array.ptr == ptr
     assert_same(array.to_numpy(), sample().reshape(6, 4).T)
+
+
+def test_a_numpy_array_in_managed_memory_is_not_taken_for_the_hosts(ptr):
+    producer = Producer(ptr, says=(MANAGED, 0), version=None)
+    managed = np.from_dlpack(producer)
+    with pytest.raises(TypeError, match="already on a device"):
+        cudaly.to_device(managed)
+    del managed  # before its producer, which holds its deleter

@@ -376,6 +376,16 @@ def test_there_is_one_retry_and_no_more(clean, cudaly_machine):
     assert (calls["cuMemAllocFromPoolAsync"], allocated()) == (4, kept.nbytes)
 
 
+def test_a_later_call_that_runs_out_of_memory_loses_no_block(clean, cudaly_machine):
+    stream = Stream.from_external(PER_THREAD_STREAM, 0)
+    cudaly_machine.fail("cuEventRecord", OUT_OF_MEMORY)
+    with counting_calls() as calls, pytest.raises(OutOfMemoryError):
+        cudaly.empty(256, stream=stream)
+    gc.collect()
+    finish_all_work()
+    assert (calls["cuMemAllocFromPoolAsync"], allocated()) == (1, 0)
+
+
 def test_a_device_without_pools_does_the_same_with_plain_allocations(cudaly_machine):
     source = """
         import gc

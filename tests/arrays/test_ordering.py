@@ -13,6 +13,7 @@ import pytest
 from support import (
     PATIENCE,
     PER_THREAD_STREAM,
+    UNKNOWN,
     call,
     counting_calls,
     finish_all_work,
@@ -419,6 +420,17 @@ def test_the_per_thread_stream_is_another_stream_on_each_thread():
         x.fill(1, stream=stream)
         assert not in_thread(read_elsewhere)
     assert values(y) == {1}
+
+
+def test_work_whose_record_failed_is_waited_for_on_another_thread(b, cudaly_machine):
+    x, y, stream = ready(), ready(), Stream.from_external(PER_THREAD_STREAM, 0)
+    with stalled(stream):
+        cudaly_machine.fail("cuEventRecord", UNKNOWN)
+        with pytest.raises(cudaly.CudaError, match="cuEventRecord"):
+            x.fill(1, stream=stream)
+        in_thread(lambda: y.copy_from(x, stream=b))
+        assert not b.query()
+    assert values(y, b) == {1}
 
 
 # Dropped arrays
