@@ -46,7 +46,7 @@ cpdef View new_view(shape, dtype, Context context, Queue queue)
 @cython.locals(size=Py_ssize_t, lengths=tuple, strides=tuple)
 cpdef View allocate_view(shape, ElementType element, Arena arena, Queue queue)
 @cython.locals(size=Py_ssize_t)
-cdef inline Py_ssize_t _simple_size(shape) except -1
+cdef inline Py_ssize_t _simple_size(tuple shape) except -1
 @cython.locals(slot=cython.uint, shape=tuple)
 cdef inline tuple _vector_shape(unsigned length)
 cdef ElementType _find_element_type(spec)

@@ -143,13 +143,14 @@ def new_view(shape: object, dtype: np.dtype[np.generic], context: Context, queue
 
 
 def allocate_view(shape: object, element: ElementType, arena: Arena, queue: Queue) -> View:
-    size = _simple_size(shape)
     lengths: tuple[int, ...]
-    if size and type(shape) is int:
-        lengths = _vector_shape(size)
-    elif size and type(shape) is tuple:
+    if type(shape) is tuple:
         lengths = shape
+        size = _simple_size(lengths)
     else:
+        size = intrinsics.natural_below(shape, _SMALL)
+        lengths = _vector_shape(size)
+    if not size:
         lengths = layout.as_shape(shape, element.itemsize)
         size = math.prod(lengths)
     strides = element.strides if len(lengths) == 1 else layout.c_strides(lengths, element.itemsize)
@@ -159,10 +160,8 @@ def allocate_view(shape: object, element: ElementType, arena: Arena, queue: Queu
     return view
 
 
-def _simple_size(shape: object) -> int:
+def _simple_size(shape: tuple[object, ...]) -> int:
     """The elements in a shape that needs no more checking, as most do. Otherwise 0."""
-    if type(shape) is not tuple:
-        return intrinsics.natural_below(shape, _SMALL)
     size = 1 if len(shape) <= _MOST_AXES else 0
     for length in shape:
         size = size * intrinsics.natural_below(length, _SMALL) if size < _SMALL else 0

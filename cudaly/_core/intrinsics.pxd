@@ -1,6 +1,6 @@
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cpython.list cimport PyList_GET_ITEM, PyList_GET_SIZE
-from cpython.object cimport PyObject, PyTypeObject
+from cpython.object cimport Py_TYPE, PyObject, PyTypeObject
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_SET_ITEM
 
@@ -15,7 +15,7 @@ cdef extern from "Python.h":
     char* PyByteArray_AS_STRING(object slots)
     unsigned long long PyLong_AsUnsignedLongLongMask(object value)
     long PyLong_AsLongAndOverflow(object value, int* overflow)
-    bint PyObject_IS_GC(object instance)
+    bint PyType_IS_GC(PyTypeObject* kind)
     void PyObject_GC_UnTrack(void* instance)
     Py_ssize_t Py_REFCNT(object value)
     object stolen "(PyObject*)" (PyObject* value)
@@ -39,13 +39,17 @@ cdef inline bint is_still(unsigned long long serial, unsigned long long version)
 
 
 cdef inline void hide_from_collector(instance) noexcept:
-    if PyObject_IS_GC(instance):
+    if PyType_IS_GC(Py_TYPE(instance)):
         PyObject_GC_UnTrack(<void*>instance)
 
 
 cdef inline blank(type kind):
     no_arguments = ()
     return (<PyTypeObject*>kind).tp_new(kind, <PyObject*>no_arguments, NULL)
+
+
+cdef inline bint fields_start_as_none() noexcept:
+    return True
 
 
 cdef inline item(list items, Py_ssize_t index):

@@ -49,6 +49,11 @@ def blank(kind: type[T]) -> T:
     return object.__new__(kind)
 
 
+def fields_start_as_none() -> bool:
+    """Whether `__new__` leaves `None` in each field that holds an object, as it does when compiled."""
+    return False
+
+
 def item(items: list[T], index: int) -> T | None:
     """`items[index]`, or `None` past the end. The index is not negative."""
     return items[index] if index < len(items) else None

@@ -1,6 +1,7 @@
 # no cycles
 cimport cython
 
+from cudaly._core cimport intrinsics
 from cudaly._core.lifetime cimport Handle
 from cudaly._core.queue cimport Queue
 from cudaly._core.timeline cimport Timeline

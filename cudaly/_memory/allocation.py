@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from cudaly._core import capturing
+from cudaly._core import capturing, intrinsics
 from cudaly._core.lifetime import Handle
 from cudaly._core.queue import Queue
 from cudaly._core.timeline import Timeline
@@ -105,7 +105,8 @@ def _allocate(arena: Arena, nbytes: int, queue: Queue) -> Allocation:
     allocation = Allocation.__new__(Allocation)
     allocation.describe(arena.context, nbytes)
     allocation.arena = arena
-    allocation._origin = None
+    if not intrinsics.fields_start_as_none():
+        allocation._origin = None
     if keeping.is_due:
         keeping.collect()
     if nbytes and not _try_to_take(allocation, arena, queue):
@@ -119,11 +120,12 @@ def _try_to_take(allocation: Allocation, arena: Arena, queue: Queue) -> bool:
         return False
     arena.ledger.pending += nbytes  # so that threads cannot pass the limit together
     try:
-        previous = queue.enter() if arena.value else calls.enter(arena.context.handle)
+        context = queue.context if arena.value else arena.context
+        previous = calls.enter(context.handle or context.activate())
         try:
             if arena.value:
                 allocation.own(calls.pool_allocate(arena.context, nbytes, arena.value, queue.value))
-                allocation._begin_on(queue.timeline())
+                allocation._begin_on(queue.timeline() if queue._thread else queue._timeline)
             else:
                 allocation.own(driver.allocate(arena.context, nbytes))
         finally:

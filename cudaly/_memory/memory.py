@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from cudaly._core import intrinsics
 from cudaly._core.context import Context
 from cudaly._core.lifetime import Handle
 from cudaly._core.queue import Queue
@@ -29,9 +30,8 @@ class Memory(Handle):
     def describe(self, context: Context, nbytes: int) -> None:
         self.prepare(context)
         self.nbytes = nbytes
-        self.producer = self.named_stream = None
-        self._history = None
-        self._borrowers = None
+        if not intrinsics.fields_start_as_none():
+            self.producer = self.named_stream = self._history = self._borrowers = None
 
     def history(self) -> History:
         if self._history is None:
