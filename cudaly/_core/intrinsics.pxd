@@ -22,6 +22,7 @@ cdef extern from "Python.h":
 
 cdef extern from *:
     "static CYTHON_UNUSED PyObject* spare_pair;"
+    bint likely(bint condition)
     PyObject* spare_pair  # hidden from the collector, since its items are stale
 
 
@@ -35,7 +36,7 @@ cdef inline unsigned long long context_version() noexcept:
 
 cdef inline bint is_still(unsigned long long serial, unsigned long long version) noexcept:
     cdef PyThreadState* state = PyThreadState_Get()
-    return state.id == serial and state.context_ver == version
+    return likely(state.id == serial and state.context_ver == version)
 
 
 cdef inline void hide_from_collector(instance) noexcept:

@@ -5,6 +5,11 @@
 
 ctypedef Py_ssize_t Handle
 
+# Left to guess, the compiler lays out the failures as the straight path.
+cdef extern from *:
+    bint likely(bint condition)
+    bint unlikely(bint condition)
+
 cdef enum:
     NOT_READY = 600
     MEMORY_TYPE = 2
@@ -42,7 +47,15 @@ cdef int retry_restore(int code, Handle context) except -1
 
 
 cdef inline int check(int code, const char* entry_point, subject) except -1:
-    return fail(code, entry_point, subject) if code else 0
+    return fail(code, entry_point, subject) if unlikely(code) else 0
+
+
+cdef inline bint is_ready(int code, const char* entry_point, subject) except -1:
+    if likely(not code):
+        return True
+    if code != NOT_READY:
+        fail(code, entry_point, subject)
+    return False
 
 
 cdef inline Handle get_context() except -1:
@@ -68,19 +81,19 @@ cdef inline int try_restore(Handle context) noexcept:
 
 cdef inline int restore(Handle context) except -1:
     cdef int code = try_restore(context)
-    return retry_restore(code, context) if code else 0
+    return retry_restore(code, context) if unlikely(code) else 0
 
 
 cdef inline Handle enter(Handle context) except -2:
     cdef Handle previous = get_context()
-    if previous == context:
+    if likely(previous == context):
         return UNCHANGED
     set_context(context)
     return previous
 
 
 cdef inline int leave(Handle previous) except -1:
-    return 0 if previous == UNCHANGED else restore(previous)
+    return 0 if likely(previous == UNCHANGED) else restore(previous)
 
 
 cdef inline int context_device() except -1:
@@ -106,7 +119,7 @@ cdef inline int stream_destroy(subject, Handle stream) except -1:
 cdef inline bint stream_query(subject, Handle stream) except -1:
     with nogil:
         code = driver.cuStreamQuery(stream)
-    return code != NOT_READY and check(code, "cuStreamQuery", subject) == 0
+    return is_ready(code, "cuStreamQuery", subject)
 
 
 cdef inline int stream_wait_event(subject, Handle stream, Handle event) except -1:
@@ -152,7 +165,7 @@ cdef inline Handle event_create_recorded(subject, unsigned flags, Handle stream)
 cdef inline bint event_query(subject, Handle event) except -1:
     with nogil:
         code = driver.cuEventQuery(event)
-    return code != NOT_READY and check(code, "cuEventQuery", subject) == 0
+    return is_ready(code, "cuEventQuery", subject)
 
 
 cdef inline tuple pointer_attribute(subject, size_t pointer, int attribute):
