@@ -12,13 +12,14 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
-from setuptools.errors import BaseError, CCompilerError
+from setuptools.errors import BaseError, CCompilerError, CompileError
 
 FORM = os.environ.get("CUDALY_BUILD", "")
 if FORM not in ("", "compiled", "plain"):
     sys.exit(f"CUDALY_BUILD is {FORM!r}: set it to 'compiled' or 'plain', or leave it unset.")
 
 SHIMS = ("cudaly.sim.libcuda", "cudaly.sim.libnvidia-ml")
+DECLARATIONS = sorted(Path("cudaly").rglob("*.pxd"))
 INLINED = ("intrinsics", "unchecked")
 # Our flags come last and would win, so a level in CFLAGS takes the place of ours.
 OPTIMIZATION = [] if any(flag.startswith("-O") for flag in os.environ.get("CFLAGS", "").split()) else ["-O3"]
@@ -51,36 +52,44 @@ def shim() -> list[Extension]:
 
 
 def hot_path() -> list[Extension]:
-    """One extension for each module that has a .pxd beside it, except those whose .pxd is all inline code.
-
-    A .pxd that says "# no cycles" keeps its classes out of the garbage collector, which makes them cheaper to make.
-    """
+    """One extension for each module that has a .pxd beside it, except those whose .pxd is all inline code."""
     if FORM == "plain":
         return []
-    from Cython.Build import cythonize
-    from Cython.Compiler.Options import get_directive_defaults
-
-    get_directive_defaults()["no_gc"] = False  # lets a whole module have what is otherwise a class decorator
-
-    all_declarations = sorted(Path("cudaly").rglob("*.pxd"))
-    # Cython does not follow cimports from one .pxd to the next, and a module built against an old layout crashes.
-    changed = max(path.stat().st_mtime for path in all_declarations)
-    stale = any(path.stat().st_mtime < changed for path in Path("build/cython").rglob("*.c"))
     extensions = []
-    for declarations in all_declarations:
+    for declarations in DECLARATIONS:
         if declarations.stem in INLINED:
             continue
         twin = declarations.with_suffix(".pyx")
         source = twin if twin.exists() else declarations.with_suffix(".py")
         name = ".".join(declarations.with_suffix("").parts)
-        extensions += cythonize(
-            Extension(name, [str(source)], extra_compile_args=[] if sys.platform == "win32" else FLAGS),
-            build_dir="build/cython",
-            compiler_directives=DIRECTIVES | {"no_gc": "# no cycles" in declarations.read_text()},
-            force=stale,
-            quiet=True,
-        )
+        extensions.append(Extension(name, [str(source)], extra_compile_args=[] if sys.platform == "win32" else FLAGS))
     return extensions
+
+
+def translate_to_c(extensions: list[Extension]) -> None:
+    """Replace each extension's source with Cython's C.
+
+    A .pxd that says "# no cycles" keeps its classes out of the garbage collector, which makes them cheaper to make.
+    """
+    from Cython.Build import cythonize
+    from Cython.Compiler.Errors import PyrexError
+    from Cython.Compiler.Options import get_directive_defaults
+
+    get_directive_defaults()["no_gc"] = False  # lets a whole module have what is otherwise a class decorator
+
+    # Cython does not follow cimports from one .pxd to the next, and a module built against an old layout crashes.
+    changed = max(path.stat().st_mtime for path in DECLARATIONS)
+    stale = any(path.stat().st_mtime < changed for path in Path("build/cython").rglob("*.c"))
+    for extension in extensions:
+        declarations = Path(extension.sources[0]).with_suffix(".pxd")
+        directives = DIRECTIVES | {"no_gc": "# no cycles" in declarations.read_text()}
+        try:
+            (translated,) = cythonize(
+                extension, build_dir="build/cython", compiler_directives=directives, force=stale, quiet=True
+            )
+        except PyrexError as error:
+            raise CompileError(f"Cython could not translate {error}") from error
+        extension.sources = translated.sources
 
 
 class BuildExtensions(build_ext):
@@ -95,11 +104,15 @@ class BuildExtensions(build_ext):
         return super().get_ext_filename(fullname)
 
     def build_extensions(self) -> None:
-        everything, built = self.extensions, []
+        shims = [extension for extension in self.extensions if extension.name in SHIMS]
+        modules = [extension for extension in self.extensions if extension.name not in SHIMS]
+        built = []
         # Compiled modules call each other in C, so they are installed together or not at all.
-        for group in ([e for e in everything if e.name in SHIMS], [e for e in everything if e.name not in SHIMS]):
+        for group in filter(None, (shims, modules)):
             self.extensions = group
             try:
+                if group is modules:
+                    translate_to_c(modules)
                 super().build_extensions()
             except (BaseError, CCompilerError) as error:
                 if FORM == "compiled":

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tarfile
 import zipfile
 from pathlib import Path
@@ -64,6 +65,28 @@ def test_a_system_without_the_simulator_installs_the_rest_and_says_why(tmp_path)
         assert refused.returncode != 0, report
         assert "needs Linux on x86-64 or aarch64, and this is freebsd14" in report
         assert "Traceback" not in report
+
+
+def test_what_cython_refuses_leaves_the_plain_form_unless_the_compiled_one_was_asked_for(tmp_path):
+    """Builds take the newest Cython, which may refuse what today's accepts."""
+    package = tmp_path / "cudaly"
+    package.mkdir()
+    shutil.copy(ROOT / "setup.py", tmp_path)
+    for name, declarations in (("accepted", "cdef long count"), ("refused", "cdef no_such_type count")):
+        (package / f"{name}.py").write_text("count = 0")
+        (package / f"{name}.pxd").write_text(declarations)
+    from_an_earlier_build = package / f"accepted{sysconfig.get_config_var('EXT_SUFFIX')}"
+    from_an_earlier_build.touch()
+    command = f"{ON_FREEBSD}import runpy; runpy.run_path('setup.py')", "build_ext", "--build-lib=."
+
+    demanded = python(*command, cwd=tmp_path, CUDALY_BUILD="compiled")
+    assert demanded.returncode == 1
+    assert "no_such_type" in demanded.stderr
+
+    left_open = python(*command, cwd=tmp_path, CUDALY_BUILD="")
+    assert left_open.returncode == 0, left_open.stderr
+    assert "leaving out cudaly.accepted, cudaly.refused" in left_open.stderr
+    assert not list(package.glob("*.so"))
 
 
 def test_a_misspelt_form_stops_the_build():
