@@ -125,7 +125,7 @@ def _try_to_take(allocation: Allocation, arena: Arena, queue: Queue) -> bool:
         try:
             if arena.value:
                 allocation.own(calls.pool_allocate(arena.context, nbytes, arena.value, queue.value))
-                allocation._begin_on(queue.timeline() if queue._thread else queue._timeline)
+                allocation._begin_on(queue.timeline())
             else:
                 allocation.own(driver.allocate(arena.context, nbytes))
         finally:

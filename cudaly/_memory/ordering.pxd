@@ -26,7 +26,6 @@ cdef Py_ssize_t begin(Queue queue, tuple regions, Py_ssize_t reads) except -2
 cdef end(Queue queue, tuple regions, Py_ssize_t reads, Py_ssize_t previous)
 @cython.locals(region=Region)
 cdef _hold_back_producers(Queue queue, tuple regions)
-cdef inline Timeline _timeline_of(Queue queue)
 cdef inline History _history_of(Region region)
 @cython.locals(use=Use, position=Py_ssize_t)
 cdef inline bint _is_repeat(Region region, bint writes, Timeline timeline) except -1

@@ -45,7 +45,7 @@ def begin(queue: Queue, regions: tuple[Region, ...], reads: int) -> int:
         return _CAPTURED
     if keeping.is_due:
         keeping.collect()
-    timeline, thread = _timeline_of(queue), intrinsics.thread_serial()
+    timeline, thread = queue.timeline(), intrinsics.thread_serial()
     is_alone = _try_claim(regions, thread, timeline)
     while is_alone is None:
         _release(regions, thread)
@@ -66,7 +66,7 @@ def end(queue: Queue, regions: tuple[Region, ...], reads: int, previous: int) ->
     if previous == _CAPTURED:
         _end_captured(queue)
         return
-    timeline = _timeline_of(queue)
+    timeline = queue.timeline()
     has_producer = False
     try:
         timeline.advance()
@@ -119,11 +119,6 @@ def _hold_back_producers(queue: Queue, regions: tuple[Region, ...]) -> None:
         producer = region.memory.producer
         if producer is not None and producer.timeline() is not queue.timeline():
             producer.follow(queue)
-
-
-def _timeline_of(queue: Queue) -> Timeline:
-    """`queue.timeline()`, which only the per-thread stream needs a call for."""
-    return queue.timeline() if queue._thread else queue._timeline
 
 
 def _history_of(region: Region) -> History:
