@@ -181,7 +181,9 @@ def _find_element_type(spec: object) -> ElementType:
     element = _element_types.get(spec) if isinstance(spec, type) or type(spec) is str else None
     if element is None:
         scalar_type = as_dtype(spec).type
-        element = _element_types.setdefault(scalar_type, ElementType(scalar_type))
+        element = _element_types.get(scalar_type)
+        if element is None:
+            element = _element_types[scalar_type] = ElementType(scalar_type)
         if type(spec) is str:
             _element_types[spec] = element
     return element
