@@ -4,6 +4,7 @@ import os
 import threading
 
 from cudaly.errors import CudaError, CudaUnavailableError
+from cudaly.sim._compilers import prepare_compilers
 from cudaly.sim._machine import Machine, integer
 from cudaly.sim._native.shim import Shim
 from cudaly.sim._state.driver import Driver, Settings
@@ -60,6 +61,7 @@ def start(
         machine = Machine()
         machine._attach(Driver(Shim(), settings, step_limit))
         _machine = machine
+        prepare_compilers()
         return _machine
 
 

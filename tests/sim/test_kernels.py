@@ -56,11 +56,11 @@ def test_loaded_code_is_counted_but_its_variables_are_not(machine, context):
     assert machine.live() == before
 
 
-def test_only_ptx_can_run(context, capsys):
+def test_a_fatbin_runs_by_its_ptx(context, capsys):
     cubin = (2, 90, b"\x7fELF" + bytes(60), 0, 0)
     too_new, scrambled = (1, 100, PTX, 0, 0), (1, 90, bytes(64), 0x8000, 64)
     assert load_status(cubin[2]) == load_status(fatbin(cubin, too_new, scrambled)) == "NO_BINARY_FOR_GPU"
-    assert capsys.readouterr().err == ""
+    assert "is not for sm_90" in capsys.readouterr().err
     with loaded(fatbin(cubin, (1, 50, PTX, 0, 0), too_new)) as library:
         assert launch(kernel_of(library, "count")) == "SUCCESS"
 

@@ -7,6 +7,7 @@ from typing import Annotated, NoReturn
 
 from cudaly.sim._api import attributes as limits
 from cudaly.sim._api.entry import Current, Int, UInt, entry
+from cudaly.sim._api.limits import CACHE_CONFIGS
 from cudaly.sim._api.modules import FunctionHandle, KernelHandle, look_up
 from cudaly.sim._base.console import explain
 from cudaly.sim._base.ranges import round_up
@@ -18,7 +19,6 @@ from cudaly.sim._streams.objects import Context, Device
 
 _MAX_DYNAMIC_SHARED, _CARVEOUT = 8, 9
 _CLUSTER_ATTRIBUTES = range(10, 16)
-_CACHE_CONFIGS = range(4)
 _REGISTERS = 32  # PTX has no register allocation. This many never limit a block or the occupancy.
 
 _SharedForBlock = ctypes.CFUNCTYPE(c_size_t, c_int)
@@ -101,12 +101,12 @@ def set_attribute(caller: Caller, function: FunctionOrKernel, which: Int, value:
 
 @entry("cuKernelSetCacheConfig")
 def set_kernel_cache_config(caller: Caller, kernel: KernelHandle, config: Int, device: Device) -> None:
-    require(config in _CACHE_CONFIGS)
+    require(config in CACHE_CONFIGS)
 
 
 @entry("cuFuncSetCacheConfig")
 def set_cache_config(caller: Caller, function: FunctionOrKernel, config: Int) -> None:
-    require(config in _CACHE_CONFIGS)
+    require(config in CACHE_CONFIGS)
 
 
 @entry("cuKernelGetParamInfo")

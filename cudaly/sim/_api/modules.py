@@ -68,8 +68,7 @@ def _compile(caller: Caller, address: int, options: dict[int, c_uint64], *, lazi
         if image.error and not lazily:
             raise BadImage(Status.INVALID_PTX, image.error)
     except BadImage as error:
-        # Offering a cubin before PTX is routine, and its status says it all.
-        if not _write_log(options, _ERROR_LOG, str(error)) and error.status != Status.NO_BINARY_FOR_GPU:
+        if not _write_log(options, _ERROR_LOG, str(error)):
             explain(str(error))
         raise DriverError(error.status) from None
     _write_log(options, _ERROR_LOG, "\n".join(image.lacks.values()))

@@ -1,9 +1,10 @@
-"""Reads the images that a program asks the driver to load. Only PTX can run here."""
+"""Reads the images that a program asks the driver to load. Only PTX can run here, which a cubin may carry."""
 
 import ctypes
 import struct
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from cudaly.sim._base.status import Status
@@ -19,7 +20,11 @@ _ELF, _FATBIN, _FATBIN_WRAPPER = b"\x7fELF", b"\x50\xed\x55\xba", b"\xb1\x43\x62
 _FATBIN_HEADER = struct.Struct("<6xHQ")  # its own size, and that of the entries
 # Kind, the sizes of the header and the payload, the compressed size, architecture, flags, and the expanded size.
 _FATBIN_ENTRY = struct.Struct("<H2xIQI8xI8xQ8xQ")
-_PTX_KIND, _LZ4, _ZSTD = 1, 0x2000, 0x8000
+_PTX_KIND, _CUBIN_KIND, _LZ4, _ZSTD = 1, 2, 0x2000, 0x8000
+# The ABI version, where the sections are, the flags, the number of sections, and which has their names.
+_ELF_HEADER = struct.Struct("<8xB31xQI8xHH")
+_ELF_SECTION = struct.Struct("<I20xQQ24x")  # name, offset and size
+_PTX_SECTION = b".nv_debug_ptx_txt"  # a linker adds a suffix for each of its inputs
 _LARGEST_TEXT = 1 << 30
 
 
@@ -44,7 +49,7 @@ def read_image(address_space: AddressSpace, address: int) -> Image:
         address = ctypes.c_uint64.from_address(address + 8).value
     magic = _read(address_space, address, 4)
     if magic == _ELF:
-        raise BadImage(Status.NO_BINARY_FOR_GPU, "The simulator cannot run a cubin. Load PTX instead.")
+        return _parse(_ptx_of_cubin(lambda offset, size: _read(address_space, address + offset, size)))
     return _parse(_ptx_of_fatbin(address_space, address) if magic == _FATBIN else ctypes.string_at(address))
 
 
@@ -80,9 +85,40 @@ def _read(address_space: AddressSpace, address: int, size: int) -> bytes:
     raise BadImage(Status.INVALID_IMAGE, "The image is damaged or cut off.")
 
 
+def _slice(image: bytes, offset: int, size: int) -> bytes:
+    if offset + size > len(image):
+        raise BadImage(Status.INVALID_IMAGE, "The image is damaged or cut off.")
+    return image[offset : offset + size]
+
+
+def _ptx_of_cubin(read: Callable[[int, int], bytes]) -> bytes:
+    """Line information includes the PTX, for debuggers, with a NUL for each line break."""
+    abi, table, flags, count, names_index = _ELF_HEADER.unpack(read(0, _ELF_HEADER.size))
+    architecture = (flags >> 8 if abi >= 8 else flags) & 0xFF
+    if architecture != ARCHITECTURE or names_index >= count:
+        reason = f"The cubin is not for sm_{ARCHITECTURE}, which the simulated devices are."
+        raise BadImage(Status.NO_BINARY_FOR_GPU, reason)
+    sections = list(_ELF_SECTION.iter_unpack(read(table, count * _ELF_SECTION.size)))
+    names = read(*sections[names_index][1:])
+    units = [read(offset, size) for name, offset, size in sections if size and names.startswith(_PTX_SECTION, name)]
+    if not units:
+        raise BadImage(
+            Status.NO_BINARY_FOR_GPU,
+            "The simulator runs a cubin only if it has line information, which holds its PTX. Compile and link it "
+            "with -lineinfo (lineinfo=True in cuda.core; for Triton, unset TRITON_DISABLE_LINE_INFO), and delete "
+            "any cached copy. Or load PTX instead.",
+        )
+    if len(units) > 1:
+        raise BadImage(Status.NO_BINARY_FOR_GPU, "The cubin was linked from several parts. Link it with -lto.")
+    return units[0].replace(b"\0", b"\n")
+
+
 def _ptx_of_fatbin(address_space: AddressSpace, address: int) -> bytes:
-    for _, payload in sorted(_readable_ptx(address_space, address), reverse=True):
+    for _, payload in sorted(_members(address_space, address, _PTX_KIND), reverse=True):
         return payload.partition(b"\0")[0]
+    for _, payload in _members(address_space, address, _CUBIN_KIND):
+        with suppress(BadImage):
+            return _ptx_of_cubin(partial(_slice, payload))
     raise BadImage(
         Status.NO_BINARY_FOR_GPU,
         f"The fatbin holds no PTX that the simulator can read. Build it with PTX for compute_{ARCHITECTURE} or older, "
@@ -90,7 +126,8 @@ def _ptx_of_fatbin(address_space: AddressSpace, address: int) -> bytes:
     )
 
 
-def _readable_ptx(address_space: AddressSpace, address: int) -> Iterator[tuple[int, bytes]]:
+def _members(address_space: AddressSpace, address: int, wanted: int) -> Iterator[tuple[int, bytes]]:
+    """The architecture and contents of each image of one kind in a fatbin, unless it is too new or unreadable."""
     header, size = _FATBIN_HEADER.unpack(_read(address_space, address, _FATBIN_HEADER.size))
     position, end = address + header, address + header + size
     while position < end:
@@ -98,7 +135,7 @@ def _readable_ptx(address_space: AddressSpace, address: int) -> Iterator[tuple[i
         kind, header, size, packed, architecture, flags, expanded = fields
         if header < _FATBIN_ENTRY.size or position + header + size > end:
             raise BadImage(Status.INVALID_IMAGE, "The fatbin is damaged or cut off.")
-        if kind == _PTX_KIND and architecture <= ARCHITECTURE:
+        if kind == wanted and architecture <= ARCHITECTURE:
             payload = _read(address_space, position + header, size)
             if text := _expand(payload[:packed], flags, expanded) if flags & (_LZ4 | _ZSTD) else payload:
                 yield architecture, text

@@ -46,6 +46,8 @@ class Context:
         self.active = False
         self.fault = 0  # the sticky status, once there is one
         self.peers: set[Context] = set()
+        self.limits: dict[int, int] = {}  # those that the program has set
+        self.cache_config = 0
         self.legacy_stream = Stream(self, blocking=False)
         self.legacy_stream.public_handle = LEGACY_STREAM
         self.join_stream = Stream(self, blocking=False)  # carries what follows all the work of the context
@@ -59,6 +61,7 @@ class Context:
         if not self.active:
             self.active = True
             self.identifier = new_handle()
+            self.limits, self.cache_config = {}, 0
 
 
 class Stream:
