@@ -15,15 +15,14 @@ pytestmark = pytest.mark.usefixtures("cudaly_machine")
 
 # Each is valid PTX with a kernel `odd`, by what its refusal must name.
 LACKING = {
-    "`elect.sync`": ".entry odd() { .reg .pred p; elect.sync _|p, 1; }",
+    "`brkpt`": ".entry odd() { brkpt; }",
     "%clusterid.x": ".entry odd() { .reg .b32 r; mov.u32 r, %clusterid.x; }",
-    "v.x": ".entry odd() { .reg .v2 .b32 v; mov.u32 v.x, 1; }",
+    "r.b0": ".entry odd() { .reg .b32 r; vadd4.u32.u32.u32 r.b0, r, r, r; }",
     "(1<<2)": ".entry odd() { .reg .b32 r; mov.u32 r, (1 << 2); }",
     "nested lists": ".entry odd() { .global .u32 a[2][2] = {{1, 2}, {3, 4}}; { ret; } }",
     "expressions": ".global .u32 a[1] = {1 + 2}; .entry odd() { st.global.u32 [a], 1; }",
     ".texref": ".entry odd(.param .texref t) { ret; }",
     ".surfref": ".global .surfref s; .entry odd() { .reg .b64 r; mov.u64 r, s; }",
-    ".reg": ".func f(.reg .b32 a) { ret; } .entry odd() { .reg .b32 r; call f, (r); }",
     ".alias": ".func f() { ret; } .func g(); .alias g, f; .entry odd() { call g; }",
     "function free": ".extern .func free(.param .b64 p); .entry odd() { .param .b64 p; call free, (p); }",
     "`pmevent` in f": """.func f() { pmevent 1; }

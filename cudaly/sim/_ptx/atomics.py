@@ -144,11 +144,8 @@ def atomic(statement: Statement) -> Action:
             raise statement.lacking()
         update = Update(lambda old, values: np.asarray(computation.function(old, values)))
     space, address = statement.address(operands[returns], space)
-    sources = [
-        [statement.reader(each, dtype) for each in statement.elements(operand, count)]
-        for operand in operands[returns + 1 :][:arity]
-    ]
-    writers = [statement.writer(each, dtype) for each in statement.elements(operands[0], count)] if returns else []
+    sources = [statement.readers(operand, count, dtype) for operand in operands[returns + 1 :][:arity]]
+    writers = statement.writers(operands[0], count, dtype) if returns else []
     width = size // cell.itemsize
     polls = returns and any(map(statement.usage.bits, statement.elements(operands[0], count)))
 

@@ -14,7 +14,10 @@ from cudaly.sim._ptx.syntax import TYPES, Values
 
 
 class Barrier(NamedTuple):
-    """Both functions take the batch, the lanes and the sources' values. Lanes of one `kind` meet, wherever they are."""
+    """Both functions take the batch, the lanes and the sources' values. Lanes of one `kind` meet, wherever they are.
+
+    `complete` gets the lanes in ascending order.
+    """
 
     kind: str
     ready: Callable[..., Values]  # which of the lanes wait for nobody else
@@ -192,6 +195,21 @@ def collective(statement: Statement) -> Barrier:
         [statement.reader(*pair) for pair in zip([mask, *operands], [U32, *sources], strict=True)],
         [statement.writer(*pair) for pair in zip(targets, results, strict=False)],
     )
+
+
+def _elect(batch: Batch, lanes: Values, mask: Values) -> list[Values]:
+    members: Values = _ballot(batch, lanes, _YES) & mask
+    leader = np.log2(members & -members).astype(U32)
+    return [leader, batch.lane_map.slot[lanes] % WARP == leader]
+
+
+def elect(statement: Statement) -> Barrier:
+    statement.require("sync")
+    target, mask = statement.finish(2)
+    if len(targets := statement.destinations(target)) != 2:
+        raise statement.lacking()
+    results = [statement.writer(*pair) for pair in zip(targets, (U32, BOOL), strict=True)]
+    return Barrier("elect", _warp_arrived, _elect, [statement.reader(mask, U32)], results)
 
 
 def active_mask(statement: Statement) -> Action:

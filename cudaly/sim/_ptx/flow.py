@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from cudaly.sim._ptx import atomics, barriers, mbarriers, moves
+from cudaly.sim._ptx import atomics, barriers, copies, matrices, mbarriers, moves
 from cudaly.sim._ptx.barriers import Barrier
 from cudaly.sim._ptx.block_order import Position, order
 from cudaly.sim._ptx.errors import Invalid, Lacking, LaneFault, PtxError, Unparsable, Unsupported
@@ -113,19 +113,22 @@ _DECODERS: dict[str, Callable[[Statement], Action | Transfer]] = {
     "cvta": moves.convert_address,
     "isspacep": moves.is_in_space,
     "st": moves.store,
-    "cp": mbarriers.copy_async,
+    "cp": copies.copy_async,
     "mbarrier": mbarriers.mbarrier,
     "nanosleep": moves.sleep,
     "trap": moves.trap,
+    "createpolicy": moves.create_policy,
+    "elect": barriers.elect,
     "activemask": barriers.active_mask,
     **dict.fromkeys(("ld", "ldu"), moves.load),
     **dict.fromkeys(("fence", "membar"), moves.fence),
-    **dict.fromkeys(("prefetch", "prefetchu"), moves.prefetch),
+    **dict.fromkeys(moves.HINTS, moves.hint),
     **dict.fromkeys(("atom", "red"), atomics.atomic),
     **dict.fromkeys(("bar", "barrier"), barriers.barrier),
     **dict.fromkeys(("shfl", "vote", "match", "redux"), barriers.collective),
     **dict.fromkeys(("bra", "brx"), _branch),
     **dict.fromkeys(("ret", "exit"), _leave),
+    **matrices.DECODERS,
 }
 
 

@@ -5,12 +5,15 @@ a dense array over just those lanes, or as one element where all have the same v
 Arrays in a group are never changed in place.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from math import prod
 from typing import TypeAlias
 
 import numpy as np
 
+from cudaly.sim._ptx.errors import LaneFault
 from cudaly.sim._ptx.memory import JUNK, Memory
 from cudaly.sim._ptx.syntax import DType, Symbol, Values
 
@@ -93,6 +96,48 @@ class Batch:
         return coordinates(thread, self.block), coordinates(self.first_block + block, self.grid)
 
 
+class Lanes:
+    """Lanes that reach memory together. Their addresses are one for all, or one for each."""
+
+    def __init__(self, batch: Batch, lanes: Values, stack: slice = slice(0, 0)) -> None:
+        self.batch = batch
+        self.lanes = lanes
+        self.stack = stack  # the function's frame in each thread's local memory
+        self.size = len(lanes)
+
+    @cached_property
+    def blocks(self) -> Values:
+        lane_map = self.batch.lane_map
+        if lane_map.blocks == 1:
+            return np.zeros(1, np.int64)
+        return lane_map.block if self.lanes is lane_map.lanes else lane_map.block[self.lanes]
+
+    @contextmanager
+    def at(self, positions: Values) -> Iterator["Lanes"]:
+        """Some of the lanes, each as often as it is named. A fault among them is traced back to its lane."""
+        try:
+            yield Lanes(self.batch, self.lanes[positions], self.stack)
+        except LaneFault as fault:
+            fault.position = int(positions[fault.position])
+            raise
+
+    def load(self, space: str, addresses: Values, dtype: DType, count: int) -> Values:
+        """Elements, or rows of `count` elements."""
+        places = self.batch.memory.locate(self, space, addresses, dtype.itemsize * count, False)
+        if len(places) == 1:
+            return places[0].region.elements(dtype, count).take(places[0].indices, axis=0)
+        values = np.empty(self.size if count == 1 else (self.size, count), dtype)
+        for place in places:
+            values[place.positions] = place.region.elements(dtype, count)[place.indices]
+        return values
+
+    def store(self, space: str, addresses: Values, values: Values) -> None:
+        count = prod(values.shape[1:])
+        for place in self.batch.memory.locate(self, space, addresses, values.itemsize * count, True):
+            part = values if place.positions is None else pick(values, place.positions)
+            place.region.elements(values.dtype, count)[place.indices] = part[-1:] if len(place.indices) == 1 else part
+
+
 class RegisterFile:
     """A function's registers for all lanes of a batch: where values rest while groups split and join."""
 
@@ -103,15 +148,12 @@ class RegisterFile:
         self.private: set[int] = set()  # those whose array nothing else refers to
 
 
-class Group(dict[int, Values]):
-    """Registers by number, fetched from the register file when first read."""
+class Group(Lanes, dict[int, Values]):
+    """Lanes in ascending order. It holds their registers by number, fetched from the register file when first read."""
 
     def __init__(self, batch: Batch, file: RegisterFile, stack: slice, lanes: Values) -> None:
-        self.batch = batch
+        super().__init__(batch, lanes, stack)
         self.file = file
-        self.stack = stack  # the function's frame in each thread's local memory
-        self.lanes = lanes  # ascending
-        self.size = len(lanes)
         self.whole = self.size == batch.lane_map.size
         self._fetched: dict[int, Values] = {}
 
@@ -125,10 +167,6 @@ class Group(dict[int, Values]):
     def of(self, values: Values) -> Values:
         """This group's part of an array over all lanes."""
         return values if self.whole or len(values) == 1 else values[self.lanes]
-
-    @cached_property
-    def blocks(self) -> Values:
-        return self.of(self.batch.lane_map.block) if self.batch.lane_map.blocks > 1 else np.zeros(1, np.int64)
 
     def drop_temporaries(self) -> None:
         """Between basic blocks, frees the registers that no later one reads."""

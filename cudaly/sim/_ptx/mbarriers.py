@@ -1,6 +1,7 @@
 """`mbarrier`, the barrier in shared memory behind `cuda::barrier` and `cuda::pipeline`.
 
-Its 64 bits are opaque to a kernel. Here they hold the phase's parity, the expected arrivals and the pending ones.
+Its 64 bits are opaque to a kernel. Here they hold the phase's parity, the expected arrivals, the pending ones, and
+the bytes that bulk copies still owe. Every operation adds a number to that word. A phase ends once nothing is pending.
 """
 
 from typing import TypeVar
@@ -12,24 +13,26 @@ from cudaly.sim._ptx import moves
 from cudaly.sim._ptx.atomics import apply_update, by_integers
 from cudaly.sim._ptx.errors import LaneFault
 from cudaly.sim._ptx.lanes import Group, spread
-from cudaly.sim._ptx.operands import BOOL, I64, U32, Action, Reader, Statement
+from cudaly.sim._ptx.operands import BOOL, I64, U32, Action, Reader, Statement, nothing
 from cudaly.sim._ptx.syntax import Operand, Values
 
-_PHASE, _EXPECTED = 62, 32  # the first bit of each; the pending count starts at 0
-_COUNT = (1 << 20) - 1
+# The first bit of each; the pending arrivals start at 0. The bytes come last, since their count may be negative.
+_EXPECTED, _PHASE, _BYTES = 20, 40, 41
+_COUNT = (1 << _EXPECTED) - 1
+_PENDING = _COUNT | -1 << _BYTES
 _BOTH_COUNTS = 1 + (1 << _EXPECTED)
 
 _State = TypeVar("_State", int, Values)
 
 
-def _after_arrival(state: _State, amount: _State) -> _State:
-    left = state - amount
-    completes = (left & _COUNT) == 0
-    after: _State = (left ^ completes * (1 << _PHASE)) + completes * (left >> _EXPECTED & _COUNT)
+def _after_change(state: _State, change: _State) -> _State:
+    changed = state + change
+    completes = (changed & _PENDING) == 0
+    after: _State = (changed ^ completes * (1 << _PHASE)) + completes * (changed >> _EXPECTED & _COUNT)
     return after
 
 
-_ARRIVAL = by_integers(_after_arrival, _after_arrival)
+_CHANGE = by_integers(_after_change, _after_change)
 
 
 def _locate(group: Group, space: str, address: Reader) -> tuple[Values, Values]:
@@ -40,16 +43,22 @@ def _locate(group: Group, space: str, address: Reader) -> tuple[Values, Values]:
     return place.region.elements(I64, 1), place.indices
 
 
-def _arrive(statement: Statement, space: str, operands: list[Operand], weight: int) -> Action:
-    write = statement.writer(operands[0], I64)
-    space, address = statement.address(operands[1], space)
-    count = statement.reader([*operands, ["1"]][2], U32)
+def _change(
+    statement: Statement, space: str, target: Operand, location: Operand, amount: Reader, weight: int, base: int = 0
+) -> Action:
+    """Adds `weight * amount + base` to the word, and writes its former value to the target."""
+    write = statement.writer(target, I64)
+    space, address = statement.address(location, space)
 
     def run(group: Group) -> None:
-        amounts = spread(count(group), group.size).astype(I64) * weight
-        write(group, apply_update(_ARRIVAL, *_locate(group, space, address), [amounts]))
+        changes = spread(amount(group), group.size).astype(I64) * weight + base
+        write(group, apply_update(_CHANGE, *_locate(group, space, address), [changes]))
 
     return run
+
+
+def complete_bytes(statement: Statement, space: str, location: Operand, size: Reader) -> Action:
+    return _change(statement, space, ["_"], location, size, -1 << _BYTES)
 
 
 def _test(statement: Statement, space: str) -> Action:
@@ -67,16 +76,7 @@ def _test(statement: Statement, space: str) -> Action:
     return run
 
 
-def mbarrier(statement: Statement) -> Action:
-    statement.ignore(moves.SCOPES | moves.ORDERS | {"noComplete"})
-    operation = statement.choice("init", "inval", "arrive", "arrive_drop", "test_wait", "try_wait")
-    space = moves.state_space(statement)
-    statement.choice("b64")
-    if operation.startswith("arrive"):
-        return _arrive(statement, space, statement.finish(2, 3), 1 if operation == "arrive" else _BOTH_COUNTS)
-    if operation.endswith("wait"):
-        return _test(statement, space)
-    location, count = statement.finish(2) if operation == "init" else (*statement.finish(1), ["0"])
+def _reset(statement: Statement, space: str, location: Operand, count: Operand) -> Action:
     (space, address), read = statement.address(location, space), statement.reader(count, U32)
 
     def run(group: Group) -> None:
@@ -86,11 +86,34 @@ def mbarrier(statement: Statement) -> Action:
     return run
 
 
-def copy_async(statement: Statement) -> Action:
+def mbarrier(statement: Statement) -> Action:
+    statement.ignore(moves.SCOPES | moves.ORDERS | {"noComplete"})
+    statement.require("b64")
+    space = moves.state_space(statement)
+    if arrives := statement.option("arrive", "arrive_drop"):
+        arrival, expects = -1 if arrives == "arrive" else -_BOTH_COUNTS, statement.option("expect_tx")
+        target, location, count, *_ = *(statement.finish(3) if expects else statement.finish(2, 3)), ["1"]
+        weights = (1 << _BYTES, arrival) if expects else (arrival, 0)
+        return _change(statement, space, target, location, statement.reader(count, U32), *weights)
+    match statement.choice("init", "inval", "test_wait", "try_wait", "expect_tx", "complete_tx", "pending_count"):
+        case "init":
+            return _reset(statement, space, *statement.finish(2))
+        case "inval":
+            return _reset(statement, space, statement.finish(1)[0], ["0"])
+        case "expect_tx" | "complete_tx" as operation:
+            location, size = statement.finish(2)
+            weight = (1 if operation == "expect_tx" else -1) << _BYTES
+            return _change(statement, space, ["_"], location, statement.reader(size, U32), weight)
+        case "pending_count":
+            target, state = statement.finish(2)
+            write, read = statement.writer(target, U32), statement.reader(state, I64)
+            return lambda group: write(group, (read(group) & _COUNT).astype(U32))
+    return _test(statement, space)
+
+
+def arrive_after_copies(statement: Statement) -> Action:
     """Copies are made at once, so one that holds up an mbarrier has already released it."""
-    if not statement.option("mbarrier"):
-        return moves.copy_async(statement)
-    statement.ignore(frozenset({"async", "arrive", "b64"}))
+    statement.require("arrive", "b64")
     counts, space = statement.option("noinc"), moves.state_space(statement)
-    operands = statement.finish(1)
-    return _arrive(statement, space, [["_"], *operands], 1) if counts else lambda group: None
+    (location,) = statement.finish(1)
+    return _change(statement, space, ["_"], location, statement.reader(["1"], U32), -1) if counts else nothing

@@ -6,25 +6,36 @@ from cudaly.sim._base.status import Status
 from cudaly.sim._ptx import workspace
 from cudaly.sim._ptx.arithmetic import find
 from cudaly.sim._ptx.errors import LaneFault, Unsupported
-from cudaly.sim._ptx.lanes import Group, pick, spread
+from cudaly.sim._ptx.lanes import Group
 from cudaly.sim._ptx.memory import JUNK, WIDEST_ACCESS, check_alignment
-from cudaly.sim._ptx.operands import BOOL, I64, U32, Action, Statement
+from cudaly.sim._ptx.operands import BOOL, I64, U32, Action, Reader, Statement, Writer, nothing
 from cudaly.sim._ptx.syntax import TYPES, VECTORS, WINDOW_SHIFT, WINDOWS, DType, Values, enclosed
 
 # Every store is seen by all threads at once, so caches and memory orders change nothing.
 SCOPES = frozenset({"cta", "cluster", "gpu", "sys"})
 ORDERS = frozenset({"volatile", "relaxed", "acquire", "release", "acq_rel", "sc", "mmio"})
-_CACHING = frozenset(
+CACHING = frozenset(
     {"weak", "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "L1::no_allocate", "L2::64B", "L2::128B", "L2::256B"}
     | {f"L{level}::evict_{when}" for level in (1, 2) for when in ("normal", "unchanged", "first", "last")}
 )
+# Each block is a cluster of its own.
+_SPACES = "global", "shared", "shared::cta", "shared::cluster", "local", "const", "param", "param::entry", "param::func"
+_FENCED = frozenset({"gl", "proxy", "alias", "async", "global", "shared::cta", "shared::cluster", "mbarrier_init"})
+# The modifiers and the number of operands of instructions that change only a kernel's speed.
+HINTS = {
+    "prefetch": ({"global", "local", "L1", "L2"}, 1),
+    "prefetchu": ({"L1"}, 1),
+    "applypriority": ({"global"}, 2),
+    "discard": ({"global", "L2"}, 2),
+    "setmaxnreg": ({"inc", "dec", "sync", "aligned", "u32"}, 1),
+    "griddepcontrol": ({"wait", "launch_dependents"}, 0),  # no kernel starts before the one ahead of it has ended
+}
 _RELOADERS = frozenset({"fence", "membar", "nanosleep"})  # after these the compiler repeats even a plain load
 _LONGEST_SLEEP = 1_000_000  # nanoseconds
 
 
 def state_space(statement: Statement) -> str:
-    spaces = "global", "shared", "shared::cta", "local", "const", "param", "param::entry", "param::func"
-    return (statement.option(*spaces) or "generic").partition("::")[0]
+    return (statement.option(*_SPACES) or "generic").partition("::")[0]
 
 
 def compute(statement: Statement) -> Action:
@@ -61,7 +72,10 @@ def compute(statement: Statement) -> Action:
 
 def move(statement: Statement) -> Action:
     dtype = TYPES[statement.choice(*TYPES)]
+    length = VECTORS.get(statement.option(*VECTORS) or "")
     target, source = statement.finish(2)
+    if length:
+        return _move_vector(statement.writers(target, length, dtype), statement.readers(source, length, dtype))
     targets, sources = enclosed(target, "{}") or [target], enclosed(source, "{}") or [source]
     count = len(targets) * len(sources)
     if count == 1:
@@ -82,6 +96,14 @@ def move(statement: Statement) -> Action:
         writers[0](group, _rows([read(group) for read in readers]).view(dtype).reshape(-1))
 
     return unpack if len(sources) == 1 else pack
+
+
+def _move_vector(writers: list[Writer], readers: list[Reader]) -> Action:
+    def run(group: Group) -> None:
+        for write, values in zip(writers, [read(group) for read in readers], strict=True):
+            write(group, values)
+
+    return run
 
 
 def _rows(columns: list[Values]) -> Values:
@@ -117,7 +139,7 @@ def is_in_space(statement: Statement) -> Action:
 
 def _access(statement: Statement) -> tuple[str, DType, int]:
     """The space, type and vector length of a load or store."""
-    statement.ignore(SCOPES | ORDERS | _CACHING)
+    statement.ignore(SCOPES | ORDERS | CACHING)
     space, dtype = state_space(statement), TYPES[statement.choice(*TYPES)]
     count = VECTORS.get(statement.option(*VECTORS) or "", 1)
     if dtype.kind == "b" or dtype.itemsize * count > WIDEST_ACCESS:
@@ -143,7 +165,7 @@ def load(statement: Statement) -> Action:
         if is_padded:
             values = _fetch_pieces(group, space, addresses, dtype.itemsize * count, pieces).view(dtype)
         else:
-            values = _fetch(group, space, addresses, dtype, count)
+            values = group.load(space, addresses, dtype, count)
         if may_poll:
             note_poll(group, space, addresses, values, is_strong)
         if count == 1:
@@ -161,20 +183,10 @@ def note_poll(group: Group, space: str, addresses: Values, values: Values, synch
         group.batch.memory.polling.see(address, values[:1], synchronizes)
 
 
-def _fetch(group: Group, space: str, addresses: Values, dtype: DType, count: int) -> Values:
-    places = group.batch.memory.locate(group, space, addresses, dtype.itemsize * count, False)
-    if len(places) == 1:
-        return places[0].region.elements(dtype, count).take(places[0].indices, axis=0)
-    values = np.empty(group.size if count == 1 else (group.size, count), dtype)
-    for place in places:
-        values[place.positions] = place.region.elements(dtype, count)[place.indices]
-    return values
-
-
 def _fetch_pieces(group: Group, space: str, addresses: Values, size: int, pieces: list[tuple[int, int]]) -> Values:
     """Rows of bytes, of which only the pieces are read."""
     check_alignment(space, addresses, size, False)
-    parts = [_fetch(group, space, addresses + start, np.dtype(f"V{length}"), 1) for start, length in pieces]
+    parts = [group.load(space, addresses + start, np.dtype(f"V{length}"), 1) for start, length in pieces]
     rows = np.full((max(map(len, parts)), size), JUNK, np.uint8)
     for (start, length), part in zip(pieces, parts, strict=True):
         rows.view(part.dtype)[:, start // length] = part
@@ -186,58 +198,14 @@ def store(statement: Statement) -> Action:
     if space == "const":
         raise statement.lacking()
     space, address = statement.address(statement.operands[0], space)
-    readers = [statement.reader(each, dtype) for each in statement.elements(statement.operands[1], count)]
-
-    def run(group: Group) -> None:
-        values = readers[0](group) if count == 1 else _rows([read(group) for read in readers])
-        for place in group.batch.memory.locate(group, space, address(group), dtype.itemsize * count, True):
-            part = values if place.positions is None else pick(values, place.positions)
-            place.region.elements(dtype, count)[place.indices] = part[-1:] if len(place.indices) == 1 else part
-
-    return run
-
-
-def copy_async(statement: Statement) -> Action:
-    """The copy is made at once, so waiting for it does nothing."""
-    statement.choice("async")
-    if waits := statement.option("commit_group", "wait_all", "wait_group"):
-        statement.finish(int(waits == "wait_group"))
-        return lambda group: None
-    statement.ignore(_CACHING)
-    statement.choice("shared", "shared::cta")
-    statement.choice("global")
-    operands = statement.finish(3, 4)
-    if operands[2] not in (["4"], ["8"], ["16"]):
-        raise Unsupported("it copies 4, 8 or 16 bytes")
-    size, byte = int(operands[2][0]), TYPES["u8"]
-    target, source = statement.address(operands[0], "shared")[1], statement.address(operands[1], "global")[1]
-    filled = statement.reader(operands[-1], U32)
-
-    def run(group: Group) -> None:
-        memory = group.batch.memory
-        addresses, lengths = spread(source(group), group.size), spread(filled(group), group.size)
-        rows = np.zeros((group.size, size), byte)
-        if (lengths == size).all():
-            rows[:] = _fetch(group, "global", addresses, byte, size)
-        else:
-            for column in range(min(size, int(lengths.max()))):
-                which = np.flatnonzero(lengths > column)
-                try:
-                    places = memory.locate(group, "global", addresses[which] + column, 1, False)
-                except LaneFault as fault:
-                    fault.position = int(which[fault.position])
-                    raise
-                for place in places:
-                    lanes = which if place.positions is None else which[place.positions]
-                    rows[lanes, column] = place.region.data[place.indices]
-        (place,) = memory.locate(group, "shared", spread(target(group), group.size), size, True)
-        place.region.elements(byte, size)[place.indices] = rows
-
-    return run
+    readers = statement.readers(statement.operands[1], count, dtype)
+    if count == 1:
+        return lambda group: group.store(space, address(group), readers[0](group))
+    return lambda group: group.store(space, address(group), _rows([read(group) for read in readers]))
 
 
 def fence(statement: Statement) -> Action:
-    statement.ignore(SCOPES | ORDERS | {"gl"})
+    statement.ignore(SCOPES | ORDERS | _FENCED)
     statement.finish(0)
 
     def run(group: Group) -> None:
@@ -246,10 +214,18 @@ def fence(statement: Statement) -> Action:
     return run
 
 
-def prefetch(statement: Statement) -> Action:
-    statement.ignore(_CACHING | {"global", "local", "L1", "L2"})
-    statement.finish(1)
-    return lambda group: None
+def hint(statement: Statement) -> Action:
+    modifiers, operands = HINTS[statement.opcode]
+    statement.ignore(CACHING | modifiers)
+    statement.finish(operands)
+    return nothing
+
+
+def create_policy(statement: Statement) -> Action:
+    statement.ignore(CACHING | {"fractional", "range", "cvt", "global", "L2"})
+    statement.require("b64")
+    write = statement.writer(statement.finish(1, 2, 4)[0], I64)
+    return lambda group: write(group, np.zeros(1, I64))
 
 
 def sleep(statement: Statement) -> Action:

@@ -20,6 +20,10 @@ Action: TypeAlias = Callable[[Group], None]
 BOOL, U32, U64, I64 = TYPES["pred"], TYPES["u32"], TYPES["u64"], TYPES["s64"]
 
 
+def nothing(group: Group) -> None:
+    """The action of a hint, or of a wait for what is already done."""
+
+
 def unsigned(dtype: DType) -> DType:
     return dtype if dtype.kind == "b" else TYPES[f"u{8 * dtype.itemsize}"]
 
@@ -40,7 +44,7 @@ class Registers:
     def number(self, symbol: Symbol, name: str) -> int:
         if (symbol, name) not in self.numbers:
             if symbol.type not in TYPES or symbol.size != TYPES[symbol.type].itemsize:
-                raise Unsupported(f"the simulator lacks vector and 128-bit registers, such as {name}")
+                raise Unsupported(f"the simulator lacks registers of this type, such as {name}")
             self.numbers[symbol, name] = len(self.dtypes)
             self.dtypes.append(unsigned(TYPES[symbol.type]))
         return self.numbers[symbol, name]
@@ -73,6 +77,16 @@ class Statement:
         if (found := self.option(*choices)) is None:
             raise self.lacking()
         return found
+
+    def require(self, *modifiers: str) -> None:
+        for modifier in modifiers:
+            self.choice(modifier)
+
+    def constant(self, operand: Operand) -> int:
+        value = literal(operand[-1], I64, len(operand) == 2) if operand and operand[:-1] in ([], ["-"]) else None
+        if value is None:
+            raise _malformed(operand)
+        return int(value[0])
 
     def ignore(self, choices: frozenset[str]) -> None:
         self.modifiers = [modifier for modifier in self.modifiers if modifier not in choices]
@@ -158,6 +172,12 @@ class Statement:
         if len(found) != count:
             raise _malformed(operand)
         return found
+
+    def readers(self, operand: Operand, count: int, dtype: DType) -> list[Reader]:
+        return [self.reader(each, dtype) for each in self.elements(operand, count)]
+
+    def writers(self, operand: Operand, count: int, dtype: DType) -> list[Writer]:
+        return [self.writer(each, dtype) for each in self.elements(operand, count)]
 
     def destinations(self, operand: Operand) -> list[Operand]:
         """One register, or the two of `d|p`."""

@@ -1,12 +1,14 @@
 """Reads the structure of a module. Instructions stay as tokens until a kernel that needs them is prepared."""
 
 import re
+from functools import partial
 from itertools import pairwise
 
 from cudaly.sim._base.ranges import round_up
 from cudaly.sim._ptx.errors import Lacking
 from cudaly.sim._ptx.module import Kernel, Module, Variable
 from cudaly.sim._ptx.program import Program
+from cudaly.sim._ptx.shorthand import Rewriter
 from cudaly.sim._ptx.syntax import FUNCTIONS, TYPES, VECTORS, Instruction, Routine, Scope, Symbol, Unit, literal
 from cudaly.sim._ptx.tokens import Tokens, is_name
 from cudaly.sim._ptx.vocabulary import OPCODES
@@ -106,12 +108,14 @@ class _Parser:
     def function(self, is_kernel: bool) -> None:
         tokens = self.tokens
         routine = Routine("", tokens.line, is_kernel, Scope(self.unit.scope))
+        self.rewriter = Rewriter(partial(self.place, routine=routine))
         if not is_kernel:
             routine.results = self.parameters(routine)
         routine.name = name = tokens.name()
         routine.parameters = self.parameters(routine)
         names = self.unit.scope.names
         symbol = names.setdefault(name, Symbol(name, "func", offset=FUNCTIONS + 16 * len(names)))
+        symbol.parameters = routine.parameters
         while (token := tokens.take()) != "{":
             if token == ";":
                 return
@@ -131,14 +135,17 @@ class _Parser:
         self.body(routine)
 
     def parameters(self, routine: Routine) -> list[Symbol]:
-        tokens = self.tokens
+        tokens, scope = self.tokens, routine.scope
         found: list[Symbol] = []
         if tokens.accept("("):
             while not tokens.accept(")"):
                 if found:
                     tokens.expect(",")
+                if not routine.is_kernel and tokens.accept(".reg"):
+                    found.append(self.rewriter.stand_in(self.declarator("reg", *self.element(), scope), scope))
+                    continue
                 tokens.expect(".param")
-                symbol = self.declarator("param", *self.element(), routine.scope)
+                symbol = self.declarator("param", *self.element(), scope)
                 if routine.is_kernel:
                     symbol.space, symbol.offset = "argument", round_up(routine.argument_size, symbol.alignment)
                     routine.argument_size = symbol.offset + symbol.size
@@ -151,6 +158,8 @@ class _Parser:
         tokens = self.tokens
         scope, depth = routine.scope, 1
         self.source = None
+        edge = Instruction("", [], None, False, scope, routine.line, None)
+        routine.instructions += self.rewriter.copies("ld", routine.parameters, edge)
         while depth:
             token = tokens.take()
             if token == "{":
@@ -170,13 +179,17 @@ class _Parser:
                 if (opcode := token.partition(".")[0]) not in OPCODES:
                     raise tokens.unexpected(token, "an instruction")
                 line, operands = tokens.line, tokens.until(";")
-                routine.instructions.append(Instruction(token, operands, guard, negated, scope, line, self.source))
+                instruction = Instruction(token, operands, guard, negated, scope, line, self.source)
+                if opcode == "ret":
+                    routine.instructions += self.rewriter.copies("st", routine.results, instruction)
+                routine.instructions += self.rewriter.rewrite(instruction)
                 routine.mentions.update(operands)
                 routine.opcodes.add(opcode)
                 if opcode == "mov":
                     self.unit.addressed.update(operands[-1:])
             else:
                 self.annotation(token)
+        routine.instructions += self.rewriter.copies("st", routine.results, edge)
 
     def label(self, name: str, scope: Scope, routine: Routine) -> None:
         tokens = self.tokens
@@ -243,6 +256,8 @@ class _Parser:
     def declarator(self, space: str, kind: str, size: int, alignment: int, scope: Scope) -> Symbol:
         tokens = self.tokens
         symbol = Symbol(tokens.name(), space, kind, size, alignment)
+        if space == "reg" and kind in TYPES and size in (2 * TYPES[kind].itemsize, 4 * TYPES[kind].itemsize):
+            symbol.element, self.rewriter.has_vectors = Symbol(symbol.name, space, kind, TYPES[kind].itemsize), True
         if space == "reg" and tokens.accept("<"):
             symbol.count = tokens.integer()
             tokens.expect(">")

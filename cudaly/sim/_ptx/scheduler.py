@@ -252,18 +252,21 @@ class Scheduler:
             np.concatenate([spread(waiter.values[index], len(waiter.lanes)) for waiter in waiters])
             for index in range(len(barrier.sources))
         ]
+        asked = lanes
         try:
             ready = spread(barrier.ready(batch, lanes, *values), len(lanes))
+            if not ready.any():
+                if (weight := len(lanes) // _LANES_PER_STEP) > _HEAVY:  # or an endless spin would take minutes to end
+                    batch.steps += _STEPS_TO_RECHECK * weight
+                return
+            order = np.flatnonzero(ready)[np.argsort(lanes[ready], kind="stable")]
+            asked = lanes[order]
+            results = barrier.complete(batch, asked, *[each[order] for each in values])
         except LaneFault as fault:
-            lane = lanes[fault.position]
-            raise self._named(fault, lanes, next(each.block.last for each in waiters if lane in each.lanes)) from None
-        if not ready.any():
-            if (weight := len(lanes) // _LANES_PER_STEP) > _HEAVY:  # or an endless spin would take minutes to end
-                batch.steps += _STEPS_TO_RECHECK * weight
-            return
-        results = barrier.complete(batch, lanes[ready], *[each[ready] for each in values])
+            lane = asked[fault.position]
+            raise self._named(fault, asked, next(each.block.last for each in waiters if lane in each.lanes)) from None
         del self._waiting[barrier.kind]
-        seen = served = 0
+        seen = 0
         for waiter in waiters:
             goes = ready[seen : seen + len(waiter.lanes)]
             seen += len(goes)
@@ -272,9 +275,9 @@ class Scheduler:
                 self._waiting.setdefault(barrier.kind, []).append(rest)
             if goes.any():
                 group = Group(batch, waiter.frame.file, waiter.frame.stack, waiter.lanes[goes])
+                positions = asked.searchsorted(group.lanes) if results else asked
                 for write, result in zip(waiter.barrier.results, results, strict=False):
-                    write(group, pick(result, slice(served, served + group.size)))
-                served += group.size
+                    write(group, pick(result, positions))
                 group.save()
                 self._schedule(waiter.frame, waiter.block.following, group.lanes)
 

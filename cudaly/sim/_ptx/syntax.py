@@ -92,6 +92,12 @@ class Symbol:
     external: bool = False
     lack: tuple[int, str] | None = None  # on which line the parser could not read its declaration, and why
     refers: tuple[str, ...] = ()  # the labels in a list of targets
+    parameters: "list[Symbol]" = field(default_factory=list)  # of a function
+    element: "Symbol | None" = None  # of a vector register
+
+    @property
+    def selectors(self) -> list[str]:
+        return list("xyzw"[: self.size // self.element.size]) if self.element else []
 
 
 @dataclass(eq=False)
@@ -110,7 +116,9 @@ class Scope:
             if 0 < len(digits) < 10 and (family := scope.numbered.get(stem)) and int(digits) < family.count:
                 return family
             scope = scope.outer
-        return None
+        name, _, selector = name.partition(".")
+        vector = self.find(name) if selector else None
+        return vector.element if vector and selector in vector.selectors else None
 
 
 class Instruction(NamedTuple):

@@ -9,6 +9,9 @@ import pytest
 from cudaly._driver.nvrtc import header_folders
 from cudaly.sim import _ptx as ptx
 
+HEADER = ".version 8.0\n.target sm_90\n.address_size 64\n"
+GLOBAL_INDEX = "int t = threadIdx.x, i = blockIdx.x * blockDim.x + t;"
+
 
 @functools.cache
 def compiled(source, *options):
@@ -77,3 +80,23 @@ class BareHost:
         while not execution.advance():
             pass
         return self
+
+
+def build(parameters, body, before="", options="-arch=compute_90 -lineinfo"):
+    source = f'{before}\nextern "C" __global__ void k({parameters}) {{ {GLOBAL_INDEX}\n{body} }}'
+    return compiled(source, *options.split())
+
+
+def handwritten(body):
+    """A kernel in which %t is the thread's index, and whose %v ends up in out[%t]."""
+    return f"""{HEADER}.entry k(.param .u64 out) {{
+        .reg .b32 %t, %v, %r<4>; .reg .b64 %a, %b; .reg .pred %p, %q;
+        mov.u32 %t, %tid.x; mov.u32 %v, 0; ld.param.u64 %a, [out]; mul.wide.u32 %b, %t, 4; add.u64 %a, %a, %b;
+        {body}
+        done: st.global.u32 [%a], %v; ret; }}"""
+
+
+def run_handwritten(body, threads=32):
+    out = np.zeros(threads, np.uint32)
+    BareHost().run(handwritten(body), 1, threads, out)
+    return out.tolist()

@@ -2,34 +2,12 @@
 
 import numpy as np
 import pytest
-from sim.ptx.bare_host import BareHost, compiled
+from sim.ptx.bare_host import HEADER, BareHost, build, handwritten, run_handwritten
 
 from cudaly.sim._base.status import Status
 from cudaly.sim._ptx import Fault, PtxError, parse
 
-HEADER = ".version 8.0\n.target sm_90\n.address_size 64\n"
-GLOBAL_INDEX = "int t = threadIdx.x, i = blockIdx.x * blockDim.x + t;"
 OPTIONS = ["-arch=compute_75", "-arch=compute_90 -lineinfo", "-arch=compute_75 -G"]
-
-
-def build(parameters, body, before="", options=OPTIONS[1]):
-    source = f'{before}\nextern "C" __global__ void k({parameters}) {{ {GLOBAL_INDEX}\n{body} }}'
-    return compiled(source, *options.split())
-
-
-def handwritten(body):
-    """A kernel in which %t is the thread's index, and whose %v ends up in out[%t]."""
-    return f"""{HEADER}.entry k(.param .u64 out) {{
-        .reg .b32 %t, %v, %r<4>; .reg .b64 %a, %b; .reg .pred %p, %q;
-        mov.u32 %t, %tid.x; mov.u32 %v, 0; ld.param.u64 %a, [out]; mul.wide.u32 %b, %t, 4; add.u64 %a, %a, %b;
-        {body}
-        done: st.global.u32 [%a], %v; ret; }}"""
-
-
-def run_handwritten(body, threads=32):
-    out = np.zeros(threads, np.uint32)
-    BareHost().run(handwritten(body), 1, threads, out)
-    return out.tolist()
 
 
 @pytest.fixture(params=OPTIONS)
@@ -254,6 +232,53 @@ def test_asynchronous_copies_fill_with_zeros():
         cp.async.ca.shared.global [%r0], [%a], 4, %t; cp.async.wait_all; ld.shared.u32 %v, [%r0];"""
     BareHost().run(handwritten(body), 1, 4, out)
     assert out.tolist() == [0, 0x04, 0x0304, 0x020304]
+
+
+def test_a_predicate_can_make_an_asynchronous_copy_ignore_its_source():
+    out = np.full(2, 7, np.uint32)
+    body = """.shared .align 4 .b8 s[8]; mov.u32 %r0, s; mad.lo.u32 %r0, %t, 4, %r0; setp.eq.u32 %p, %t, 1;
+        createpolicy.fractional.L2::evict_last.b64 %b, 0.5;
+        cp.async.ca.shared.global.L2::cache_hint [%r0], [%a], 0x4, %p, %b; ld.shared.u32 %v, [%r0];"""
+    BareHost().run(handwritten(body), 1, 2, out)
+    assert out.tolist() == [7, 0]
+
+
+def test_the_lowest_member_is_elected():
+    body = "and.b32 %r0, %t, 16; shl.b32 %r0, 0xFFFF, %r0; elect.sync %v|%p, %r0; @%p not.b32 %v, 0;"
+    assert run_handwritten(body) == [0xFFFFFFFF, *[0] * 15, 0xFFFFFFFF, *[16] * 15]
+
+
+def test_vector_registers():
+    body = """.reg .v2 .b32 pair, %w<2>; .local .align 8 .b8 cell[8];
+        mov.v2.b32 pair, {%t, 5}; mov.v2.b32 pair, {pair.g, pair.r}; st.local.v2.b32 [cell], pair;
+        ld.local.v2.b32 %w1, [cell]; mov.b64 %b, %w1; shr.u64 %b, %b, 32; cvt.u32.u64 %w0.y, %b;
+        mad.lo.u32 %v, %w0.y, 10, %w1.x;"""
+    assert run_handwritten(body, 3) == [5, 15, 25]
+
+
+def test_functions_with_parameters_in_registers():
+    functions = """
+        .func (.reg .u32 total) sum(.reg .u32 n, .reg .u32 step) {
+            .reg .pred p; .reg .u32 less; mov.u32 total, 0; setp.eq.u32 p, n, 0; @p ret;
+            sub.u32 less, n, 1; call (total), sum, (less, step); mad.lo.u32 total, n, step, total; }
+        .entry k"""
+    text = handwritten("setp.ne.u32 %p, %t, 2; @%p call (%v), sum, (%t, 10);").replace(".entry k", functions)
+    out = ints(5)
+    BareHost().run(text, 1, 5, out)
+    assert out.tolist() == [0, 10, 0, 60, 100]
+
+
+@pytest.mark.parametrize(
+    ("instruction", "expected"),
+    [
+        ("s16.s32 %v, -40000, 3", 0x80000003),
+        ("u8.s32.b32 %v, 300, -1, 0x12345678", 0x5678FF00),
+        ("s4.s32.b32 %v, -2, 9, 0x12345678", 0x345678E7),
+        ("u2.s32.b32 %v, 1, 7, 0x12345678", 0x23456787),
+    ],
+)
+def test_packing_with_saturation(instruction, expected):
+    assert run_handwritten(f"cvt.pack.sat.{instruction};", 1) == [expected]
 
 
 def test_printf(run):

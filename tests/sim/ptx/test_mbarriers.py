@@ -45,6 +45,42 @@ extern "C" __global__ void reverse(int* data) {
     }
 }
 
+// Aligned copies are bulk copies, whose bytes the barrier counts.
+extern "C" __global__ void bulk(int* data) {
+    __shared__ alignas(16) int staged[128];
+    __shared__ cuda::barrier<cuda::thread_scope_block> barrier;
+    int i = threadIdx.x;
+    data += 128 * blockIdx.x;
+    if (i == 0) init(&barrier, 128);
+    __syncthreads();
+    for (int round = 0; round < 3; round++) {
+        if (i % 64 == 5) cuda::memcpy_async(staged + i - 5, data + 69 - i, cuda::aligned_size_t<16>(256), barrier);
+        barrier.arrive_and_wait();
+        data[i] = staged[i] + 1;
+        __syncthreads();
+    }
+}
+
+// All threads have arrived long before the copy starts.
+extern "C" __global__ void late(int* data) {
+    __shared__ alignas(16) int staged[64];
+    __shared__ cuda::barrier<cuda::thread_scope_block> barrier;
+    __shared__ int arrived;
+    data += 128 * blockIdx.x;
+    if (threadIdx.x == 0) init(&barrier, 128), arrived = 0;
+    __syncthreads();
+    auto token = cuda::device::barrier_arrive_tx(barrier, 1, 2);
+    if (threadIdx.x == 0) {
+        for (int j = 0; j < 100; j++) if (atomicAdd(&arrived, 1) < 0) return;
+        cuda::device::memcpy_async_tx(staged, data, cuda::aligned_size_t<16>(256), barrier);
+    }
+    barrier.wait(cuda::std::move(token));
+    if (threadIdx.x == 127) asm volatile(
+        "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], 256;"
+        "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;"
+        :: "l"(data + 64), "r"((int)__cvta_generic_to_shared(staged)) : "memory");
+}
+
 extern "C" __global__ void tiles(int* data) {
     data += 128 * blockIdx.x + threadIdx.x;
     *data = cg::reduce(cg::tiled_partition<64>(cg::this_thread_block()), *data, cg::plus<int>());
@@ -53,6 +89,8 @@ START = np.arange(256, dtype=np.int32).reshape(2, 2, 64)
 EXPECTED = {
     "handoff": np.stack([START[:, 0] + 60, START[:, 1] + 3 * START[:, 0] + 120], 1),
     "reverse": START[:, ::-1, ::-1],
+    "bulk": START[:, ::-1] + 3,
+    "late": START[:, [0, 0]],
     "tiles": START.sum(2, keepdims=True).repeat(64, 2),
 }
 

@@ -9,6 +9,7 @@ from .formats import ROUNDINGS, TO_INTEGER, format_of, relu, saturate
 from .forms import (
     DTYPES,
     INTEGERS,
+    U32,
     Array,
     Builders,
     Computation,
@@ -109,7 +110,25 @@ def _scalar(form: Form, target: str, source: str) -> Function:
     return _chain(steps)
 
 
+def _saturate_and_pack(form: Form) -> Computation:
+    """Two integers go into the low end of a word, and push up a third operand if they leave room for it."""
+    form.choice("sat")
+    name = form.option("s2", "u2", "s4", "u4") or form.type(("s8", "u8", "s16", "u16"))
+    bits = int(name[1:])
+    lowest, mask = -(1 << bits - 1) * (name[0] == "s"), (1 << bits) - 1
+    sources = (form.dtype(("s32",)),) * 2 + ((form.dtype(("b32",)),) if bits < 16 else ())
+
+    def compute(*operands: Array) -> Array:
+        high, low = (np.clip(each, lowest, lowest + mask).view(U32) & mask for each in operands[:2])
+        packed: Array = high << bits | low
+        return packed | operands[2] << 2 * bits if bits < 16 else packed
+
+    return Computation(sources, (U32,), compute)
+
+
 def _convert(form: Form) -> Computation:
+    if form.has("pack"):
+        return _saturate_and_pack(form)
     target = form.type((*_INTEGERS, *_FLOATS, *_PAIRS, "tf32"))
     if target == "tf32":
         source = form.type(("f32",))
