@@ -10,7 +10,8 @@ from sim.graph_support import begin, executable_of
 from sim.kernel_support import PTX, built, launch, loaded, words
 from sim.memory_support import address, filled, pinned, pointer_attribute
 from sim.ptx.bare_host import BareHost, compiled
-from sim.support import new_stream, ok
+from sim.support import new_stream, ok, status
+from support import private_context
 
 VIEW = """
 struct alignas(64) View { int tag; unsigned* data; long long shape[2], strides[2]; };
@@ -109,3 +110,22 @@ def test_small_variables_take_no_memory(machine):
         assert machine.live().allocations == live.allocations
     ok(cu.cuCtxSynchronize())
     assert ok(cu.cuMemGetInfo())[0] == before
+
+
+def test_the_heap_outlives_a_kernel_and_ends_with_its_context(machine):
+    source = """__device__ unsigned *kept, found;
+        extern "C" __global__ void k(unsigned size) {
+            found = kept ? *kept : 0;
+            if ((kept = (unsigned*)malloc(size))) *kept = size;
+        }"""
+    limit = cu.CUlimit.CU_LIMIT_MALLOC_HEAP_SIZE
+    for _ in range(2):
+        with private_context(0), built(source) as (kernel, library):
+            ok(cu.cuCtxSetLimit(limit, 1000))
+            found = []
+            for size in (600, 600, 300, 4):
+                launch(kernel, size)
+                found += words(ok(cu.cuLibraryGetGlobal(library, b"found"))[0], 1)
+            assert found == [0, 600, 0, 300]
+            assert status(cu.cuCtxSetLimit(limit, 2000)) == "INVALID_VALUE"
+    assert not machine._driver.code.heaps

@@ -24,7 +24,7 @@ LACKING = {
     ".texref": ".entry odd(.param .texref t) { ret; }",
     ".surfref": ".global .surfref s; .entry odd() { .reg .b64 r; mov.u64 r, s; }",
     ".alias": ".func f() { ret; } .func g(); .alias g, f; .entry odd() { call g; }",
-    "function free": ".extern .func free(.param .b64 p); .entry odd() { .param .b64 p; call free, (p); }",
+    "function cudaFree": ".extern .func cudaFree(.param .b64 p); .entry odd() { .param .b64 p; call cudaFree, (p); }",
     "`pmevent` in f": """.func f() { pmevent 1; }
         .entry odd() { .reg .b64 r; mov.u64 r, f; type: .callprototype _ (); call r, type; }""",
     "clusters of blocks (.reqnctapercluster)": ".entry odd() .reqnctapercluster 2 { ret; }",
@@ -95,20 +95,20 @@ def test_a_launch_in_clusters_is_refused_and_spoils_no_capture(context, capsys):
 def test_cudaly_names_the_cause_and_runs_the_other_kernels_of_a_source():
     source = """
     __global__ void __cluster_dims__(2, 1, 1) clustered(int* out) { *out = 1; }
-    __global__ void allocating(int* out) { *out = (long long)malloc(4); }
+    __global__ void sampling(int* out) { *out = tex1Dfetch<int>(1, 0); }
     __global__ void plain(int* out) { *out = 3; }"""
 
     @kernel(source)
     def clustered(out: Out[np.int32]) -> None: ...
 
     @kernel(source)
-    def allocating(out: Out[np.int32]) -> None: ...
+    def sampling(out: Out[np.int32]) -> None: ...
 
     @kernel(source)
     def plain(out: Out[np.int32]) -> None: ...
 
     out = cudaly.zeros(1, np.int32)
-    for refused, cause in (clustered, "clusters"), (allocating, "malloc"):
+    for refused, cause in (clustered, "clusters"), (sampling, "tex"):
         with pytest.raises(cudaly.CompileError, match=rf"(?s)NOT_SUPPORTED.*{cause}"):
             refused.configure(2, 1)(out)
     plain.configure(1, 1)(out)

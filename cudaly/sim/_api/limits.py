@@ -1,9 +1,10 @@
-"""A context's limits, and its preference between cache and shared memory. They are kept, and bind no kernel."""
+"""A context's limits, and its preference between cache and shared memory. Only the heap's size binds a kernel."""
 
 from ctypes import c_int, c_size_t
 
 from cudaly.sim._api.entry import Current, Int, entry
 from cudaly.sim._base.status import Status, require
+from cudaly.sim._state.code import DEFAULT_HEAP_SIZE, HEAP_LIMIT
 from cudaly.sim._state.driver import Caller
 
 CACHE_CONFIGS = range(4)
@@ -11,7 +12,7 @@ CACHE_CONFIGS = range(4)
 _DEFAULTS = {
     0: 1 << 10,  # STACK_SIZE
     1: 8_650_752,  # PRINTF_FIFO_SIZE
-    2: 8 << 20,  # MALLOC_HEAP_SIZE
+    HEAP_LIMIT: DEFAULT_HEAP_SIZE,
     4: 2048,  # DEV_RUNTIME_PENDING_LAUNCH_COUNT
     5: 64,  # MAX_L2_FETCH_GRANULARITY
     6: 0,  # PERSISTING_L2_CACHE_SIZE
@@ -35,6 +36,7 @@ def get_limit(caller: Caller, context: Current, value: c_size_t, limit: Int) -> 
 def set_limit(caller: Caller, context: Current, limit: Int, value: int) -> None:
     _check(limit)
     require(value <= _MAXIMA.get(limit, value))
+    require(limit != HEAP_LIMIT or context not in caller.driver.code.heaps)
     context.limits[limit] = value
 
 

@@ -2,6 +2,7 @@
 
 from cudaly.sim._ptx.errors import Fault, Lacking, PtxError
 from cudaly.sim._ptx.grid import Execution
+from cudaly.sim._ptx.heap import Heap
 from cudaly.sim._ptx.host import DEFAULT_STEP_LIMIT, Host
 from cudaly.sim._ptx.module import Kernel, Module, Parameter, Variable
 from cudaly.sim._ptx.parser import parse
@@ -10,6 +11,7 @@ __all__ = [
     "DEFAULT_STEP_LIMIT",
     "Execution",
     "Fault",
+    "Heap",
     "Host",
     "Kernel",
     "Lacking",

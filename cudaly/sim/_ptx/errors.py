@@ -1,6 +1,10 @@
 """What goes wrong in reading PTX and in running it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from cudaly.sim._base.status import Status
+from cudaly.sim._ptx.syntax import Values
 
 
 class PtxError(Exception):
@@ -36,6 +40,16 @@ class LaneFault(Exception):
         super().__init__(reason)
         self.status = status
         self.position = position
+
+    @staticmethod
+    @contextmanager
+    def among(positions: Values) -> Iterator[None]:
+        """Around work on the lanes at these positions, so that a fault's position is that among all of them."""
+        try:
+            yield
+        except LaneFault as fault:
+            fault.position = int(positions[fault.position])
+            raise
 
 
 class Unsupported(Exception):

@@ -12,8 +12,8 @@ from cudaly.sim._ptx.barriers import Barrier
 from cudaly.sim._ptx.block_order import Position, order
 from cudaly.sim._ptx.errors import Invalid, Lacking, LaneFault, PtxError, Unparsable, Unsupported
 from cudaly.sim._ptx.lanes import Group, Subgroup
+from cudaly.sim._ptx.library import LIBRARY
 from cudaly.sim._ptx.operands import I64, U32, Action, Reader, Registers, Statement
-from cudaly.sim._ptx.printing import LIBRARY
 from cudaly.sim._ptx.syntax import DType, Instruction, Routine, Symbol, Unit, enclosed
 from cudaly.sim._ptx.tokens import is_name
 from cudaly.sim._ptx.usage import Usage
@@ -79,7 +79,7 @@ def _leave(statement: Statement) -> Return:
     return Return(statement.opcode == "exit" or statement.routine.is_kernel)
 
 
-def _call(statement: Statement, unit: Unit) -> Call | Action:
+def _call(statement: Statement, unit: Unit) -> Call | Action | Barrier:
     statement.option("uni")
     operands = list(statement.finish(1, 2, 3, 4))
 
@@ -141,11 +141,8 @@ def _guarded(action: Action, guard: Reader) -> Action:
         elif count:
             positions = np.flatnonzero(passes)
             subgroup = Subgroup(group, positions)
-            try:
+            with LaneFault.among(positions):
                 action(subgroup)
-            except LaneFault as fault:
-                fault.position = int(positions[fault.position])
-                raise
             subgroup.save()
 
     return run

@@ -5,6 +5,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from cudaly.sim._ptx.heap import Heap
+
 DEFAULT_STEP_LIMIT = 1_000_000
 
 
@@ -16,6 +18,10 @@ class Host(Protocol):
     @property
     def may_wait(self) -> bool:
         """Whether the steps that a kernel spends waiting for memory to change are left out of the count."""
+
+    @property
+    def heap(self) -> Heap:
+        """That of the kernel's context. It is asked for only by a kernel that uses it."""
 
     def resolve(self, address: int, write: bool) -> tuple[int, NDArray[np.uint8]] | None:
         """The first address and all the bytes of the allocation that holds `address`, if the kernel may use it so."""

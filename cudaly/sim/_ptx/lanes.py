@@ -115,11 +115,8 @@ class Lanes:
     @contextmanager
     def at(self, positions: Values) -> Iterator["Lanes"]:
         """Some of the lanes, each as often as it is named. A fault among them is traced back to its lane."""
-        try:
+        with LaneFault.among(positions):
             yield Lanes(self.batch, self.lanes[positions], self.stack)
-        except LaneFault as fault:
-            fault.position = int(positions[fault.position])
-            raise
 
     def load(self, space: str, addresses: Values, dtype: DType, count: int) -> Values:
         """Elements, or rows of `count` elements."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from cudaly.sim._base.ranges import round_up
 from cudaly.sim._base.status import Status
-from cudaly.sim._ptx import workspace
+from cudaly.sim._ptx import heap, workspace
 from cudaly.sim._ptx.errors import LaneFault
 from cudaly.sim._ptx.footprint import Footprint, merge
 from cudaly.sim._ptx.host import Host
@@ -165,9 +165,13 @@ class Memory:
         if self.workspace and low >= workspace.ADDRESS and high + size <= workspace.ADDRESS + len(self.workspace.data):
             self.workspace.note_access(write)
             return [Place(positions, Region(self.workspace.data), (addresses - workspace.ADDRESS) // size, "global")]
+        if low >= heap.ADDRESS and high < heap.END:
+            return [self._in_heap(positions, addresses, size, write)]
         region = self._allocation(low, write)
         if region is not None and high + size <= region.end:
             return [self._touch(positions, region, addresses, size)]
+        if high >= heap.ADDRESS and (in_heap := (addresses >= heap.ADDRESS) & (addresses < heap.END)).any():
+            return self._in_parts(positions, addresses, size, write, [in_heap, ~in_heap])
         order = np.argsort(addresses, kind="stable")
         ascending = addresses[order]
         parts, start = [], 0
@@ -184,6 +188,21 @@ class Memory:
             self._touch(part if positions is None else positions[part], region, addresses[part], size)
             for region, part in parts
         ]
+
+    def _in_parts(
+        self, positions: Values | None, addresses: Values, size: int, write: bool, masks: list[Values]
+    ) -> list[Place]:
+        places = []
+        for part in map(np.flatnonzero, masks):
+            with LaneFault.among(part):
+                places += self._global(part if positions is None else positions[part], addresses[part], size, write)
+        return places
+
+    def _in_heap(self, positions: Values | None, addresses: Values, size: int, write: bool) -> Place:
+        if not (valid := self.host.heap.holds(addresses, size)).all():
+            reason = "out of bounds: it is not within memory from malloc, or that has been freed"
+            raise _fault(Status.ILLEGAL_ADDRESS, ~valid, addresses, "global", size, write, reason)
+        return Place(positions, Region(self.host.heap.data), (addresses - heap.ADDRESS) // size, "global")
 
     def _touch(self, positions: Values | None, region: Region, addresses: Values, size: int) -> Place:
         indices = (addresses - round_up(region.base, size)) >> (size.bit_length() - 1)

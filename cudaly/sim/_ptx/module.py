@@ -7,7 +7,6 @@ from math import prod
 from typing import NamedTuple
 
 from cudaly.sim._ptx.errors import Lacking
-from cudaly.sim._ptx.printing import LIBRARY
 from cudaly.sim._ptx.program import Program, SharedLayout
 from cudaly.sim._ptx.syntax import Routine
 
@@ -48,11 +47,6 @@ class Kernel:
     @cached_property
     def _routines(self) -> list[Routine]:
         return self.program.reachable(self.routine)
-
-    @cached_property
-    def prints(self) -> bool:
-        """Whether it can reach `printf` or `assert`."""
-        return any(name in routine.mentions for routine in self._routines for name in LIBRARY)
 
     @cached_property
     def shared_layout(self) -> SharedLayout:

@@ -1,10 +1,8 @@
-"""The functions that the driver supplies to kernels: `vprintf` and `__assertfail`."""
+"""What a kernel prints: `printf`, and the message of a failed `assert`."""
 
 import math
 import re
 import struct
-from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
@@ -107,7 +105,7 @@ def _format(thread: _Thread, template: str, cursor: int) -> tuple[str, int]:
     return _CONVERSION.sub(convert, template), used
 
 
-def _printf(parameters: list[Symbol], results: list[Symbol]) -> Action:
+def printf(parameters: list[Symbol], results: list[Symbol]) -> Action:
     def run(group: Group) -> None:
         host, strings = group.batch.memory.host, dict[int, str]()
         for position in range(group.size):
@@ -124,7 +122,7 @@ def _printf(parameters: list[Symbol], results: list[Symbol]) -> Action:
     return run
 
 
-def _assert_fail(parameters: list[Symbol], results: list[Symbol]) -> Action:
+def assert_fail(parameters: list[Symbol], results: list[Symbol]) -> Action:
     def run(group: Group) -> None:
         thread = _Thread(group, 0, parameters, {})
         condition, file, function = (thread.string(thread.arguments[index]) for index in (0, 1, 3))
@@ -138,15 +136,3 @@ def _assert_fail(parameters: list[Symbol], results: list[Symbol]) -> Action:
         raise LaneFault(Status.ASSERT, 0, f"the assertion `{condition}` at {where} failed")
 
     return run
-
-
-class LibraryFunction(NamedTuple):
-    parameter_sizes: list[int]
-    result_sizes: list[int]
-    bind: Callable[[list[Symbol], list[Symbol]], Action]
-
-
-LIBRARY = {
-    "vprintf": LibraryFunction([8, 8], [4], _printf),
-    "__assertfail": LibraryFunction([8, 8, 4, 8, 8], [], _assert_fail),
-}

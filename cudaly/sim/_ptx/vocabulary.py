@@ -24,5 +24,5 @@ is_special_register = re.compile(
     r"|pm[0-7](_64)?|envreg[0-9]+|aggr_smem_size|reserved_smem_offset\w+|current_graph_exec)(\.\w)?"
 ).fullmatch
 
-is_system_function = re.compile(r"malloc|free|_*cuda\w+|__\w+").fullmatch
+is_system_function = re.compile(r"_*cuda\w+|__\w+").fullmatch
 """Whether the driver may supply a function that a module only declares."""

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 Attributes = dict[int, int]  # the function attributes that the program has set
 
+HEAP_LIMIT, DEFAULT_HEAP_SIZE = 2, 8 << 20  # CU_LIMIT_MALLOC_HEAP_SIZE
+
 
 class Library:
     def __init__(self, image: Image) -> None:
@@ -71,6 +73,7 @@ class Code:
         self.kernels: dict[int, Kernel] = {}
         self.modules: dict[int, Module] = {}
         self.functions: dict[int, Function] = {}
+        self.heaps: dict[Context, ptx.Heap] = {}  # made when a kernel first calls malloc
 
     def count(self) -> int:
         """The images that the program has loaded and not unloaded."""
@@ -109,7 +112,15 @@ class Code:
         for variable in module.variables.values():
             self._memory.free_when_idle(variable)
 
+    def heap_of(self, context: Context) -> "ptx.Heap":
+        from cudaly.sim import _ptx as ptx
+
+        if context not in self.heaps:
+            self.heaps[context] = ptx.Heap(context.limits.get(HEAP_LIMIT, DEFAULT_HEAP_SIZE))
+        return self.heaps[context]
+
     def end_context(self, context: Context) -> None:
+        self.heaps.pop(context, None)
         for module in [module for module in self.modules.values() if module.context is context]:
             self.unload_module(module)
 

@@ -204,6 +204,10 @@ class _Run:
     def step_limit(self) -> int:
         return self._step_limit or default_step_limit()
 
+    @property
+    def heap(self) -> "ptx.Heap":
+        return self._driver.code.heap_of(self._context)
+
     def resolve(self, address: int, write: bool) -> "tuple[int, NDArray[np.uint8]] | None":
         import numpy as np
 

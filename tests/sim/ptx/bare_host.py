@@ -39,6 +39,7 @@ class BareHost:
         self.variables = {}
         self.ranges = {}
         self.printed = ""
+        self.heap = ptx.Heap(8 << 20)
 
     def add(self, array):
         base = (len(self.allocations) + 1) << 36

@@ -44,9 +44,9 @@ def test_kernels(text):
     kernel, quiet = module.kernels["k"], module.kernels["quiet"]
     assert module.target == 75
     assert [(each.offset, each.size) for each in kernel.parameters] == [(0, 8), (8, 1), (16, 16)]
-    assert (kernel.parameter_size, kernel.max_threads, kernel.required_block, kernel.prints) == (32, 128, None, True)
+    assert (kernel.parameter_size, kernel.max_threads, kernel.required_block) == (32, 128, None)
     assert 76 <= kernel.shared_size <= 80
-    assert (quiet.parameters, quiet.shared_size, quiet.max_threads, quiet.prints) == ((), 0, None, False)
+    assert (quiet.parameters, quiet.shared_size, quiet.max_threads) == ((), 0, None)
 
 
 def test_variables(text):
