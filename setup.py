@@ -18,7 +18,7 @@ FORM = os.environ.get("CUDALY_BUILD", "")
 if FORM not in ("", "compiled", "plain"):
     sys.exit(f"CUDALY_BUILD is {FORM!r}: set it to 'compiled' or 'plain', or leave it unset.")
 
-SHIMS = ("cudaly.sim._native.libcuda", "cudaly.sim._native.libnvidia-ml")
+SHIMS = ("cudaly.sim._native.libcuda", "cudaly.sim._native.libnvidia-ml", "cudaly.sim._torch.libcudaly_runtime")
 DECLARATIONS = sorted(Path("cudaly").rglob("*.pxd"))
 INLINED = ("cpython", "unchecked")
 # Our flags come last and would win, so a level in CFLAGS takes the place of ours.
@@ -39,7 +39,7 @@ DIRECTIVES = {
 def shim() -> list[Extension]:
     if sys.platform != "linux":
         return []
-    driver, nvml = SHIMS
+    driver, nvml, runtime = SHIMS
     return [
         Extension(
             driver,
@@ -48,6 +48,12 @@ def shim() -> list[Extension]:
             extra_link_args=["-Wl,-soname,libcuda.so.1", "-Wl,-Bsymbolic", "-pthread"],
         ),
         Extension(nvml, ["cudaly/sim/_native/nvml.c"], extra_link_args=["-Wl,-soname,libnvidia-ml.so.1"]),
+        Extension(
+            runtime,
+            ["cudaly/sim/_torch/runtime.c", "cudaly/sim/_torch/mutexes.c"],
+            depends=["cudaly/sim/_native/shim.h"],
+            extra_link_args=["-Wl,-Bsymbolic"],
+        ),
     ]
 
 

@@ -8,7 +8,7 @@ from typing import TextIO
 
 sys.path.append(str(Path(__file__).resolve().parents[2]))  # the driver is first asked before cudaly is built
 try:
-    from cudaly.sim import _starting
+    from cudaly.sim import _starting, _torch
     from cudaly.sim._base import console
     from cudaly.sim._streams import work_graph
 finally:
@@ -36,6 +36,7 @@ def write_no_explanations(file: TextIO | None, text: str, write: Callable[..., N
 
 
 if _starting._machine is None:
+    _torch.is_imported, _torch.prepare = lambda: False, lambda machine: None  # a real driver does nothing for torch
     machine = _starting.start(devices=1, memory=4 << 30)  # too little for the tests that fill gibibytes
     _starting._machine = None
     machine._driver.work_graph.__class__ = RealTimeWorkGraph

@@ -23,10 +23,10 @@ def left_behind(machine: Machine, before: Live, *, wait: bool = True) -> dict[st
     deadline = time.monotonic() + (TIMEOUT if wait else 0)
     while True:
         for free in (_empty_caches, gc.collect, _empty_caches, drop_captures, gc.collect, _empty_caches):
-            if not growth(before, machine.live()):
+            if not growth(before, machine._in_use()):
                 return {}
             free()
-        if not (left := growth(before, machine.live())) or time.monotonic() > deadline:
+        if not (left := growth(before, machine._in_use())) or time.monotonic() > deadline:
             return left
         time.sleep(0.02)
 

@@ -75,7 +75,7 @@ class Watcher:
             left_behind(self._machine, self._baseline_before_failure, wait=False)
             self._baseline_before_failure = None
         self._machine._forget_repeats()  # two tests may share a faulty line
-        self._test = test = _Test(item, self._machine.live())
+        self._test = test = _Test(item, self._machine._in_use())
         yield
         test.begun = True
 
@@ -89,13 +89,13 @@ class Watcher:
             test.begun = True
             return (yield)
         baseline = test.baseline
-        before = self._machine.live() if test.begun else baseline
+        before = self._machine._in_use() if test.begun else baseline
         try:
             return (yield)
         finally:
-            if growth(before, self._machine.live()):
+            if growth(before, self._machine._in_use()):
                 gc.collect()  # and no wait, which would hide a race between the fixture and the test
-            counts = zip(baseline, before, self._machine.live(), strict=True)
+            counts = zip(baseline, before, self._machine._in_use(), strict=True)
             test.baseline = Live(*(base + now - then for base, then, now in counts))
             fixturedef.addfinalizer(self._count_leaks)  # before its teardown frees things and makes up for a leak
 
@@ -128,7 +128,7 @@ class Watcher:
             return
         test.leaked = {}
         self._machine._clear_failures()
-        if growth(test.baseline, self._machine.live()) and not self._machine._faulted_devices():
+        if growth(test.baseline, self._machine._in_use()) and not self._machine._faulted_devices():
             _drop_references(test.item)
             if test.passed:
                 test.leaked = left_behind(self._machine, test.baseline)

@@ -41,6 +41,7 @@ class Machine:
     def _attach(self, driver: Driver) -> None:
         self._driver = driver
         self._dispatcher = Dispatcher(driver)
+        self._caches: list[Callable[[], Live]] = []  # each says what another library keeps only for reuse
         self._exclusively = driver.shim.exclusively
         driver.shim.attach(self._dispatcher.dispatch, lambda: Caller(driver), driver.note_fork)
 
@@ -163,6 +164,11 @@ class Machine:
     def _device_count(self) -> int:
         """The number of GPUs, including those that `CUDA_VISIBLE_DEVICES` hides."""
         return self._driver.settings.devices
+
+    def _in_use(self) -> Live:
+        """What `live` counts, less the caches of other libraries."""
+        columns = zip(self.live(), *(cached() for cached in self._caches), strict=True)
+        return Live(*(live - sum(cached) for live, *cached in columns))
 
     def _on_problem(self, listener: Callable[[Problem], None]) -> None:
         """Call `listener` with each new problem. It runs inside a driver call, so it must not make one."""

@@ -4,6 +4,7 @@ import os
 import threading
 
 from cudaly.errors import CudaError, CudaUnavailableError
+from cudaly.sim import _torch
 from cudaly.sim._compilers import prepare_compilers
 from cudaly.sim._machine import Machine, integer
 from cudaly.sim._native.shim import Shim
@@ -27,7 +28,7 @@ def start(
     step_limit: int | None = None,
     mig: bool = False,
 ) -> Machine:
-    """Make the simulator this process's driver. Call it once, before the first driver call.
+    """Make the simulator this process's driver. Call it once, before the first driver call and before importing torch.
 
     Args:
         devices: The number of GPUs, from 1 to 16. `CUDA_VISIBLE_DEVICES` chooses among them as usual.
@@ -58,10 +59,14 @@ def start(
                 "The simulator is already running, and cannot restart because libraries keep its handles. "
                 "Use sim.current(), or a fresh process for other settings."
             )
+        # A program that only names CUDALY_SIM may use torch for its CPU. It is told when torch asks for a GPU.
+        if _torch.is_imported() and "CUDALY_SIM" not in os.environ:
+            raise CudaUnavailableError(_torch.IMPORTED_TOO_EARLY)
         machine = Machine()
         machine._attach(Driver(Shim(), settings, step_limit))
         _machine = machine
         prepare_compilers()
+        _torch.prepare(machine)
         return _machine
 
 

@@ -1,6 +1,7 @@
 """What every driver call goes through: counting, the common checks, failures on demand, and its handler."""
 
 import ctypes
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,7 @@ from cudaly.sim._streams.objects import Context, Device, Event, Stream
 if TYPE_CHECKING:
     from cudaly.sim._api.nvml import Nvml
 
+_NVML_ROW = -1
 _DESTROYERS = frozenset(
     {"cuStreamDestroy", "cuEventDestroy", "cuCtxDestroy", "cuMemPoolDestroy", "cuLibraryUnload", "cuModuleUnload"}
     | {"cuGraphDestroy", "cuGraphExecDestroy"}
@@ -47,6 +49,7 @@ class Dispatcher:
         self._rows = [(row.name, row.version <= driver.settings.version, HANDLERS[row.symbol]) for row in rows]
         self._failures: dict[str, list[Failure]] = {}
         self._nvml: Nvml | None = None  # made on first use
+        self.libraries: dict[int, Callable[..., int]] = {_NVML_ROW: self._dispatch_nvml}  # by row, which is negative
 
     def add_failure(self, name: str, failure: Failure) -> None:
         self._failures.setdefault(name, []).append(failure)
@@ -55,10 +58,10 @@ class Dispatcher:
         self._failures.clear()
 
     def dispatch(self, caller: Caller, slot: int, words: tuple[int, ...]) -> int | Wait:
-        """Answer a call. `slot` is twice the row, plus one in the per-thread form. NVML's row is -1."""
+        """Answer a call. `slot` is twice the row, plus one in the per-thread form."""
         driver, row = self._driver, slot >> 1
         if row < 0:
-            return self._dispatch_nvml(ctypes.string_at(words[0]).decode(), *words[1:])
+            return self.libraries[row](caller, *words)
         if row >= len(self._rows):
             driver.calls[driver.unknown_names[row - len(self._rows)]] += 1
             return Status.NOT_INITIALIZED if driver.inherited else Status.NOT_SUPPORTED
@@ -93,9 +96,10 @@ class Dispatcher:
             driver.reports.note_destroyed(arguments[0].handle, name)
         return (delay_for_code(caller) or answer) if name in CODE_CALLS else answer
 
-    def _dispatch_nvml(self, name: str, *words: int) -> int:
+    def _dispatch_nvml(self, caller: Caller, name_at: int, *words: int) -> int:
         from cudaly.sim._api.nvml import Nvml
 
+        name = ctypes.string_at(name_at).decode()
         self._driver.calls[name] += 1
         if name in self._failures and (status := self._next_failure(name)):
             return status

@@ -12,21 +12,23 @@ if TYPE_CHECKING:
 else:
     Loader = object  # importlib.abc is slow to import
 
+Action = Callable[[ModuleType], None]
 
-def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
-    """Call `action` with the module as soon as it has run, which may be now."""
+
+def after_import(name: str, action: Action, *, before: Action = lambda module: None) -> None:
+    """Call `action` with the module as soon as it has run, which may be now, and `before` as it is about to."""
     if (module := sys.modules.get(name)) is not None:
         action(module)
     else:
-        sys.meta_path.insert(0, _Watcher(name, action))
+        sys.meta_path.insert(0, _Watcher(name, before, action))
 
 
 class _Watcher:
     """Lets the other finders find the module, and stands in for its loader."""
 
-    def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
+    def __init__(self, name: str, before: Action, after: Action) -> None:
         self._name = name
-        self._action = action
+        self._actions = before, after
         self._is_finding = False  # Python holds its import lock while it asks a finder
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -38,20 +40,21 @@ class _Watcher:
         finally:
             self._is_finding = False
         if spec is not None and spec.loader is not None:
-            spec.loader = _ThenAct(spec, spec.loader, self._action)
+            spec.loader = _ActingLoader(spec, spec.loader, *self._actions)
         return spec
 
 
-class _ThenAct(Loader):
-    def __init__(self, spec: ModuleSpec, loader: Loader, action: Callable[[ModuleType], None]) -> None:
+class _ActingLoader(Loader):
+    def __init__(self, spec: ModuleSpec, loader: Loader, before: Action, after: Action) -> None:
         self._spec = spec
         self._loader = loader
-        self._action = action
+        self._before, self._after = before, after
 
     def create_module(self, spec: ModuleSpec) -> ModuleType | None:
         return self._loader.create_module(spec)
 
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self._spec.loader = self._loader
+        self._before(module)
         self._loader.exec_module(module)
-        self._action(module)
+        self._after(module)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from functools import cache
 from types import FrameType
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 _CUDALY = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = ("site-packages", "dist-packages")
-_LIBRARIES = ("cuda", "numba", "numba_cuda")
+_LIBRARIES = ("cuda", "numba", "numba_cuda", "torch", "triton")
 
 
 class Site(NamedTuple):
@@ -20,19 +21,30 @@ class Site(NamedTuple):
 UNKNOWN_SITE = Site("<unknown>", 0)
 
 
+fallbacks: list[Callable[[], FrameType | None]] = []
+"""For a thread that runs none of the user's code, each may find a frame of the thread that it works for."""
+
+
 def user_site() -> Site:
-    """The innermost frame outside cudaly, cuda-python, numba and the standard library."""
-    frame: FrameType | None = sys._getframe(1)
+    """The innermost frame outside cudaly, the libraries that call the driver, and the standard library."""
+    site = _innermost(sys._getframe(1))
+    for fallback in fallbacks:
+        site = site or _innermost(fallback())
+    return site or UNKNOWN_SITE
+
+
+def _innermost(frame: FrameType | None) -> Site | None:
     while frame is not None:
         if _is_users(file := frame.f_code.co_filename):
             return Site(file, frame.f_lineno or 0)
         frame = frame.f_back
-    return UNKNOWN_SITE
+    return None
 
 
 @cache
 def _is_users(file: str) -> bool:
-    if file.startswith((_CUDALY, "<frozen ")):
+    by_torch_compile = "<eval_with_key>", os.environ.get("TORCHINDUCTOR_CACHE_DIR") or _CUDALY
+    if file.startswith((_CUDALY, "<frozen ", *by_torch_compile)):
         return False
     for folder in _INSTALLED:
         _, found, inside = file.rpartition(os.sep + folder + os.sep)

@@ -150,9 +150,16 @@ static int answer_with_gil(int row, int per_thread, int count, const word *words
   return status;
 }
 
+/* For torch's runtime. */
+static __thread word calls_of_this_thread;
+EXPORT word cudaly_sim_calls_of_this_thread(void) { return calls_of_this_thread; }
+EXPORT int cudaly_sim_has_runtime;
+
 int answer(int row, int per_thread, int count, const word *words) {
+  calls_of_this_thread++;
   if (!dispatch) return NOT_INITIALIZED;
-  if (!Py_IsInitialized()) return DEINITIALIZED;
+  /* As torch frees its last tensors it asks which contexts there are, and aborts if that fails. */
+  if (!Py_IsInitialized()) return cudaly_sim_has_runtime && is_context_query(row) ? 0 : DEINITIALIZED;
   PyGILState_STATE gil = PyGILState_Ensure();
   PyObject *type, *value, *traceback;
   PyErr_Fetch(&type, &value, &traceback); /* a destructor may call while an exception is on its way up */
@@ -162,7 +169,7 @@ int answer(int row, int per_thread, int count, const word *words) {
   return status;
 }
 
-EXPORT void *const cudaly_sim_answer = answer; /* for nvml.c */
+EXPORT void *const cudaly_sim_answer = answer; /* for the libraries that stand in for NVML and the runtime */
 #ifdef Py_GIL_DISABLED
 EXPORT const int cudaly_sim_free_threaded = 1;
 #endif

@@ -41,6 +41,8 @@ enum {
 #undef ENTRY
 #undef STREAM_ENTRY
 
+int is_context_query(int row) { return row == ROW_cuCtxGetCurrent || row == ROW_cuDevicePrimaryCtxGetState; }
+
 #define DEFINE(symbol, row, per_thread, words) \
   EXPORT int symbol(PARAMETERS_##words) { return answer(row, per_thread, words, (word[]){WORDS_##words}); }
 #define ENTRY(name, suffix, version, words) DEFINE(name##suffix, ROW_##name##suffix, 0, words)

@@ -15,6 +15,9 @@ typedef uint64_t word;
 /* bridge.c: has Python answer a driver call, from any thread, with or without the GIL. */
 int answer(int row, int per_thread, int count, const word *words);
 
+/* exports.c */
+int is_context_query(int row);
+
 /* signals.c: for the main thread only, with the GIL held. */
 int signals_prepare(void);
 uint32_t signals_defer(void);        /* returns the set to pass to signals_resume */

@@ -50,6 +50,7 @@ class Reports:
     def __init__(self) -> None:
         self.problems: list[Problem] = []
         self.listeners: list[Callable[[Problem], None]] = []
+        self.advise: Callable[[Call, Call, str], str] = lambda first, second, fix: fix  # may reword the fix of a race
         self._seen: set[object] = set()
         self._freed: OrderedDict[int, Use] = OrderedDict()
         self._destroyed: OrderedDict[int, tuple[str, Site]] = OrderedDict()
@@ -105,6 +106,7 @@ class Reports:
                 f"Record an event on {source} after {one.name}, and make {stream_name(other.stream)} wait for it "
                 f"before {other.name} (cuStreamWaitEvent, or wait_stream in cudaly)"
             )
+            fix = self.advise(one, other, fix) if kind == "race" else fix
         self.add(kind, summary, (one, other), fix + ".")
 
     def used_after_free(self, free: Use, use: Use | Call) -> None:

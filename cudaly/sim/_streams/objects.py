@@ -158,7 +158,7 @@ Milestones = Mapping[Stream, Operation]  # the latest on each stream; shared bet
 
 
 class Event:
-    __slots__ = ("handle", "context", "flags", "record")
+    __slots__ = ("handle", "context", "flags", "record", "__weakref__")
 
     def __init__(self, context: Context, flags: int) -> None:
         self.handle = new_handle()

@@ -89,11 +89,11 @@ class WorkGraph:
     def enqueue(self, stream: Stream, operation: Operation, after: Iterable[Operation] = ()) -> None:
         """Put an operation at the tail of a stream. All work comes in here."""
         context = stream.context
-        predecessors = [*_predecessors(stream), *after]
+        earlier = [*predecessors(stream), *after]
         self.stamp(stream, operation)
         if stream.tail is not None:
             operation.past = stream.tail.past
-        for other in predecessors:
+        for other in earlier:
             if not operation.follows(other):
                 operation.past = operation.past.joined(other.past).advanced(other.stream.number, other.position)
             elif other.stream is not stream:
@@ -105,8 +105,8 @@ class WorkGraph:
         self.clock = operation.start = self.clock + SUBMIT_SECONDS
         stream.length = operation.position = stream.length + 1
         stream.tail = context.tails[stream] = operation
-        operation.after = predecessors
-        operation.milestones = _latest_milestones(predecessors)
+        operation.after = earlier
+        operation.milestones = _latest_milestones(earlier)
         if isinstance(operation, Milestone):
             operation.milestones = _newest({**operation.milestones, stream: operation})
         if operation.touches_memory:
@@ -238,7 +238,7 @@ def frontier(stream: Stream) -> list[Operation]:
     return operations
 
 
-def _predecessors(stream: Stream) -> list[Operation]:
+def predecessors(stream: Stream) -> list[Operation]:
     """What the next operation on a stream will follow."""
     operations = frontier(stream)
     if stream.blocking and stream.context.legacy_stream.tail is not None:
@@ -250,7 +250,7 @@ def _predecessors(stream: Stream) -> list[Operation]:
 
 def milestones_before(stream: Stream) -> Milestones:
     """The milestones that the next operation on a stream will follow. Old and finished ones may be left out."""
-    return _latest_milestones(_predecessors(stream))
+    return _latest_milestones(predecessors(stream))
 
 
 def _latest_milestones(operations: Iterable[Operation]) -> Milestones:

@@ -1,0 +1,52 @@
+"""Random numbers are the CPU's, but they follow the CUDA generator: its seed and its offset decide them."""
+
+import threading
+from collections.abc import Callable
+from functools import wraps
+from weakref import WeakKeyDictionary
+
+import torch
+
+_OFFSET_STEP = 4  # the least that a CUDA generator takes
+_drawing = threading.Lock()
+_draws: "WeakKeyDictionary[object, list[Draw]]" = WeakKeyDictionary()  # by the capture, and then by its graph
+
+
+class Draw:
+    """One operator's use of a CUDA generator. A captured one is renewed at each replay."""
+
+    def __init__(self, generator: torch.Generator, capture: object) -> None:
+        if generator.device.type != "cuda":
+            raise RuntimeError(f"Expected a 'cuda' device type for generator but found '{generator.device.type}'")
+        self._generator = generator
+        self.seed = 0
+        if capture is None:
+            self.renew()
+        else:
+            _draws.setdefault(capture, []).append(self)
+
+    def renew(self) -> None:
+        with _drawing:
+            offset = self._generator.get_offset()
+            self._generator.set_offset(offset + _OFFSET_STEP)
+        self.seed = hash((self._generator.initial_seed(), offset))
+
+
+def renew_at_replays(current_capture: Callable[[], object]) -> None:
+    """torch tells only its own kernels where a generator stands at a replay, so its graphs are asked to tell ours."""
+    graph_type = torch.cuda.CUDAGraph
+    end, replay = graph_type.capture_end, graph_type.replay
+
+    @wraps(end)
+    def capture_end(graph: torch.cuda.CUDAGraph) -> None:
+        if (capture := current_capture()) is not None:
+            _draws[graph] = _draws.pop(capture, [])
+        end(graph)
+
+    @wraps(replay)
+    def renew_and_replay(graph: torch.cuda.CUDAGraph) -> None:
+        for draw in _draws.get(graph, ()):
+            draw.renew()
+        replay(graph)
+
+    graph_type.capture_end, graph_type.replay = capture_end, renew_and_replay
