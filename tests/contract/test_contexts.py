@@ -232,3 +232,12 @@ def test_waits_and_copies_work_while_another_device_is_current():
         assert is_done(event)
     ok(cu.cuStreamSynchronize(second))
     assert host.tolist() == [7] * 4
+
+
+def test_each_context_keeps_its_own_limits_and_cache_preference():
+    heap, shared = cu.CUlimit.CU_LIMIT_MALLOC_HEAP_SIZE, cu.CUfunc_cache.CU_FUNC_CACHE_PREFER_SHARED
+    ok(cu.cuCtxSetLimit(heap, 32 * MIB))
+    ok(cu.cuCtxSetCacheConfig(shared))
+    assert (ok(cu.cuCtxGetLimit(heap)), ok(cu.cuCtxGetCacheConfig())) == (32 * MIB, shared)
+    with own_context():
+        assert ok(cu.cuCtxGetLimit(heap)) == 8 * MIB

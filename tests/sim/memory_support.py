@@ -23,6 +23,11 @@ def pinned(size):
     return np.frombuffer((ctypes.c_char * size).from_address(ok(cu.cuMemHostAlloc(size, 0))), np.uint8)
 
 
+def managed(size):
+    """It ends with its context."""
+    return np.frombuffer((ctypes.c_char * size).from_address(int(ok(cu.cuMemAllocManaged(size, 1)))), np.uint8)
+
+
 def address(array):
     return array.ctypes.data
 

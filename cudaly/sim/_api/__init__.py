@@ -12,12 +12,14 @@ from cudaly.sim._api import (
     graphs,
     launches,
     limits,
+    managed,
     memory,
     modules,
     pointers,
     pools,
     startup,
     streams,
+    user_objects,
     values,
 )
 from cudaly.sim._api.entry import HANDLERS
@@ -32,11 +34,13 @@ __all__ = [
     "graphs",
     "launches",
     "limits",
+    "managed",
     "memory",
     "modules",
     "pointers",
     "pools",
     "startup",
     "streams",
+    "user_objects",
     "values",
 ]

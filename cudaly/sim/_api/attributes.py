@@ -1,7 +1,7 @@
 """The device attributes, by number. Sizes and limits are modelled on an H100.
 
-An attribute that is not listed is 0. That covers the optional features which the simulator leaves out, such as managed
-memory, virtual memory management and clusters, so that a client which asks first does not try them.
+An attribute that is not listed is 0. That covers the optional features which the simulator leaves out, such as virtual
+memory management and clusters, so that a client which asks first does not try them.
 """
 
 COMPUTE_CAPABILITY = (9, 0)
@@ -91,7 +91,9 @@ VALUES = {
     80: 1,  # LOCAL_L1_CACHE_SUPPORTED
     81: PROCESSOR_SHARED,  # MAX_SHARED_MEMORY_PER_MULTIPROCESSOR
     82: 65536,  # MAX_REGISTERS_PER_MULTIPROCESSOR
+    83: 1,  # MANAGED_MEMORY
     87: 2,  # SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO
+    89: 1,  # CONCURRENT_MANAGED_ACCESS
     90: 1,  # COMPUTE_PREEMPTION_SUPPORTED
     91: 1,  # CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM
     95: 1,  # COOPERATIVE_LAUNCH

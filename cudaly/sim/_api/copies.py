@@ -39,7 +39,7 @@ def _locate(caller: Caller, memory_type: int, box: Box) -> Access:
     if access.allocation is None:
         require(memory.address_space.is_mapped(box))
     else:
-        require(access.on_host or memory_type != HOST)
+        require(access.cpu_reaches or memory_type != HOST)
     return access
 
 
@@ -88,7 +88,7 @@ def _three_dimensional(caller: Caller, description: int, *, peer: bool = False) 
 def _between(caller: Caller, target: int, to: Context, source: int, of: Context, size: int) -> Sides:
     sides = _linear(caller, DEVICE, target, DEVICE, source, size)
     for side, context in zip(sides or (), (to, of), strict=False):
-        require(side.allocation and (side.on_host or side.allocation.device is context.device))
+        require(side.allocation and (side.cpu_reaches or side.allocation.device is context.device))
     return sides
 
 
@@ -174,18 +174,18 @@ def _copy(caller: Caller, stream: Stream, sides: Sides, *, peer: bool = False) -
     target, source = sides
     _check_rights(caller, stream, target, source, peer)
     driver = caller.driver
-    if source.allocation is None and not target.on_host:
+    if source.allocation is None and not target.cpu_reaches:
         staged, staging = _staging_for(source.box)
         copies = [Copy(driver, staged, source, staging), Copy(driver, target, staged, staging)]
         driver.work_graph.enqueue(stream, copies[0])
     else:
         copies = [Copy(driver, target, source)]
-    devices = {side.allocation.device for side in sides if side.allocation and not side.on_host}
+    devices = {side.allocation.device for side in sides if side.allocation and not side.cpu_reaches}
     if peer or len(devices) > 1:
         _enqueue_serialized(driver, stream, copies[-1], devices | {stream.context.device})
     else:
         driver.work_graph.enqueue(stream, copies[-1])
-    return _finish(caller, copies) if target.on_host or source.on_host else None
+    return _finish(caller, copies) if target.cpu_reaches or source.cpu_reaches else None
 
 
 def _declare_linear(symbol: str, async_symbol: str, target_type: int, source_type: int) -> None:
@@ -304,7 +304,7 @@ def _declare_memsets(bits: int) -> None:
     element, mask = bits // 8, (1 << bits) - 1
 
     def enqueue(caller: Caller, stream: Stream, address: int, pitch: int, value: int, count: int, rows: int) -> bool:
-        """Whether the target is host memory."""
+        """Whether the CPU reaches the target."""
         if not (count and rows):
             return False
         require(address % element == 0 and (rows == 1 or (pitch % element == 0 and pitch >= count * element)))
@@ -315,7 +315,7 @@ def _declare_memsets(bits: int) -> None:
             caller.driver.work_graph.enqueue(stream, make(target))
         else:
             caller.driver.captures.submit(stream, repeater(caller.driver, make, target))
-        return target.on_host
+        return target.cpu_reaches
 
     @entry(f"cuMemsetD2D{bits}_v2")
     def fill_2d(

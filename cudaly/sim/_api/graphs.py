@@ -1,8 +1,8 @@
 """Capturing streams, and launching the captured graphs."""
 
-from ctypes import addressof, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import Structure, addressof, c_int, c_size_t, c_uint64, c_void_p
 
-from cudaly.sim._api.entry import Current, UInt, entry
+from cudaly.sim._api.entry import Current, UInt, entry, read_stream
 from cudaly.sim._base.status import DriverError, Status, require
 from cudaly.sim._state.captures import Capture, invalidate
 from cudaly.sim._state.driver import Caller
@@ -10,7 +10,12 @@ from cudaly.sim._state.graphs import Graph, GraphExec
 from cudaly.sim._streams.objects import CaptureMode, Stream
 
 _NOT_CAPTURING, _ACTIVE, _INVALIDATED = range(3)
-_AUTO_FREE_ON_LAUNCH, _DEVICE_LAUNCH, _USE_NODE_PRIORITY = 1, 4, 8
+_AUTO_FREE_ON_LAUNCH, _UPLOAD, _DEVICE_LAUNCH, _USE_NODE_PRIORITY = 1, 2, 4, 8
+_INSTANTIATED, _NOT_INSTANTIATED = 0, 1
+
+
+class _Instantiation(Structure):
+    _fields_ = (("flags", c_uint64), ("upload_stream", c_uint64), ("bad_node", c_uint64), ("result", c_int))
 
 
 @entry("cuThreadExchangeStreamCaptureMode")
@@ -39,10 +44,14 @@ def end(caller: Caller, stream: Stream, handle: c_void_p | None) -> None:
     if capture.mode != CaptureMode.RELAXED and capture.owner is not caller:
         invalidate([capture], Status.STREAM_CAPTURE_WRONG_THREAD)
     caller.driver.captures.close(capture)
-    if stream.context.fault:
-        raise DriverError(stream.context.fault)
-    require(not capture.invalidated, Status.STREAM_CAPTURE_INVALIDATED)
-    require(capture.is_joined(), Status.STREAM_CAPTURE_UNJOINED)
+    try:
+        if stream.context.fault:
+            raise DriverError(stream.context.fault)
+        require(not capture.invalidated, Status.STREAM_CAPTURE_INVALIDATED)
+        require(capture.is_joined(), Status.STREAM_CAPTURE_UNJOINED)
+    except DriverError:
+        caller.driver.user_objects.release(capture.graph.references)
+        raise
     if handle is not None:
         caller.driver.graphs[capture.graph.handle] = capture.graph
         handle.value = capture.graph.handle
@@ -112,6 +121,7 @@ def get_nodes(caller: Caller, graph: Graph, nodes: int, count: c_size_t) -> None
 @entry("cuGraphDestroy")
 def destroy(caller: Caller, graph: Graph) -> None:
     require(caller.driver.graphs.pop(graph.handle, None), Status.ILLEGAL_STATE)  # it is still being captured
+    caller.driver.user_objects.release(graph.references)
 
 
 @entry("cuGraphInstantiateWithFlags")
@@ -121,9 +131,18 @@ def instantiate(caller: Caller, context: Current, handle: c_void_p, graph: Graph
     require(graph.handle in caller.driver.graphs, Status.ILLEGAL_STATE)
     if graph.allocates or graph.frees:
         require(all(other.graph is not graph for other in caller.driver.executables.values()), Status.NOT_SUPPORTED)
-    executable = GraphExec(graph, frees_on_launch=bool(flags & _AUTO_FREE_ON_LAUNCH))
+    executable = GraphExec(graph, bool(flags & _AUTO_FREE_ON_LAUNCH), caller.driver.user_objects)
     caller.driver.executables[executable.handle] = executable
     handle.value = executable.handle
+
+
+@entry("cuGraphInstantiateWithParams")
+def instantiate_with(caller: Caller, context: Current, handle: c_void_p, graph: Graph, asked: _Instantiation) -> None:
+    asked.bad_node, asked.result = 0, _NOT_INSTANTIATED
+    if asked.flags & _UPLOAD:
+        read_stream(caller, asked.upload_stream)
+    instantiate(caller, context, handle, graph, asked.flags & ~_UPLOAD)
+    asked.result = _INSTANTIATED
 
 
 @entry("cuGraphUpload")
@@ -141,3 +160,6 @@ def launch(caller: Caller, executable: GraphExec, stream: Stream) -> None:
 def destroy_executable(caller: Caller, executable: GraphExec) -> None:
     """Launches in flight still complete."""
     del caller.driver.executables[executable.handle]
+    if executable.references and executable.last_launch:  # the program may wait for a destructor alone
+        caller.driver.host_threads.expect(executable.last_launch[0])
+    caller.driver.user_objects.release(executable.references)

@@ -157,6 +157,14 @@ def get_library_global(
     get_global(caller, address, size, caller.driver.code.module_of(library, context), name)
 
 
+@entry("cuLibraryGetManaged")
+def get_managed(
+    caller: Caller, context: Current, address: c_uint64 | None, size: c_size_t | None, library: LibraryHandle, name: int
+) -> None:
+    require(_named(library.image.variables, name).is_managed, Status.NOT_FOUND)
+    get_library_global(caller, context, address, size, library, name)
+
+
 @entry("cuKernelGetFunction")
 def get_kernel_function(caller: Caller, context: Current, handle: c_void_p, kernel: KernelHandle) -> None:
     handle.value = caller.driver.code.function_of(kernel, context).handle

@@ -7,7 +7,7 @@ from enum import IntEnum
 
 from cudaly.sim._api.entry import Current, Int, UInt, entry
 from cudaly.sim._base.status import DriverError, Status, require
-from cudaly.sim._memory.memory import Pinned, Plain, Pooled, rights
+from cudaly.sim._memory.memory import Managed, Pinned, Plain, Pooled, rights
 from cudaly.sim._state.driver import Caller
 
 HOST, DEVICE = 1, 2  # memory types
@@ -74,9 +74,10 @@ def _describe(caller: Caller, pointer: int) -> dict[int, int]:
         Attribute.CONTEXT: allocation.context.handle if isinstance(allocation, (Plain, Pinned)) else 0,
         Attribute.MEMORY_TYPE: HOST if allocation.on_host else DEVICE,
         Attribute.DEVICE_POINTER: pointer if access else 0,
-        Attribute.HOST_POINTER: pointer if allocation.on_host else 0,
+        Attribute.HOST_POINTER: pointer if allocation.cpu_reaches else 0,
         Attribute.SYNC_MEMOPS: allocation.sync_memops,
         Attribute.BUFFER_ID: allocation.identifier,
+        Attribute.IS_MANAGED: isinstance(allocation, Managed),
         Attribute.DEVICE_ORDINAL: allocation.device.ordinal,
         Attribute.RANGE_START_ADDR: allocation.address,
         Attribute.RANGE_SIZE: allocation.size,

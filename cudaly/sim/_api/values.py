@@ -67,7 +67,7 @@ class _ValueWrite(Transfer):
     def __init__(self, driver: Driver, target: Access, value: Word) -> None:
         super().__init__(driver, EVENT_SECONDS, (), (target,))
         self._value = value
-        if target.on_host:  # the CPU may be looking for it, with no driver call
+        if target.cpu_reaches:  # the CPU may be looking for it, with no driver call
             driver.host_threads.expect(self)
 
     def perform(self) -> bool:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from cudaly.sim._base.ranges import ALIGNMENT, round_up
 from cudaly.sim._base.status import DriverError, Status, require
 from cudaly.sim._memory.address_space import SPREAD, AddressSpace
+from cudaly.sim._memory.hints import Hints
 from cudaly.sim._memory.pools import NO_ACCESS, READ, READ_WRITE, Pool, PoolFree
 from cudaly.sim._native.shim import Shim
 from cudaly.sim._races.allocation import Access, Allocation, new_identifier
@@ -57,6 +58,27 @@ class Variable(Plain):
         return Plain.charge(size) if size >= ALIGNMENT else 0
 
 
+class Managed(Plain):
+    """Memory that the CPU and every device reach. It can outgrow a device, so only the host's memory limits it."""
+
+    __slots__ = ("hints",)
+    cpu_reaches = True
+
+    def __init__(self, address: int, size: int, context: Context) -> None:
+        super().__init__(address, size, context)
+        self.hints = Hints()
+
+    @staticmethod
+    def charge(size: int) -> int:
+        return 0
+
+
+class ManagedVariable(Managed, Variable):
+    """A `__managed__` variable. All the contexts that have loaded its library share it."""
+
+    __slots__ = ()
+
+
 class GraphOwned(Plain):
     """What one launch of a graph allocated."""
 
@@ -72,7 +94,7 @@ class Pinned(Allocation):
     """Host memory that the devices reach. It ends with its context."""
 
     __slots__ = ("context", "flags", "registered", "read_only")
-    on_host = True
+    on_host = cpu_reaches = True
 
     def __init__(
         self, address: int, size: int, context: Context, flags: int, registered: bool = False, read_only: bool = False
@@ -89,7 +111,7 @@ def rights(context: Context, allocation: Allocation) -> int:
     if isinstance(allocation, Pooled):
         return allocation.pool.access.get(context.device, NO_ACCESS)
     if isinstance(allocation, Plain) and allocation.device is not context.device:
-        return READ_WRITE if allocation.context in context.peers else NO_ACCESS
+        return READ_WRITE if allocation.cpu_reaches or allocation.context in context.peers else NO_ACCESS
     return READ if isinstance(allocation, Pinned) and allocation.read_only else READ_WRITE
 
 
@@ -136,7 +158,7 @@ class Memory:
         self.detector = RaceDetector(work_graph, reports)
         self._reports = reports
         self._work_graph = work_graph
-        self._pinnable = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self._host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         self.address_space = AddressSpace(shim)
         self.pools: dict[int, Pool] = {}
         self.default_pools: dict[Device, Pool] = {}  # created on first use
@@ -185,19 +207,24 @@ class Memory:
 
     def allocate(self, context: Context, size: int, kind: type[Plain] = Plain) -> Plain:
         require(kind.charge(size) <= context.device.free_memory, Status.OUT_OF_MEMORY)
-        allocation = kind(self.address_space.take(SPREAD * round_up(size, ALIGNMENT)), size, context)
+        allocation = kind(self._take(size, for_cpu=kind.cpu_reaches), size, context)
         context.device.free_memory -= kind.charge(size)
         self.add(allocation)
         return allocation
 
     def allocate_pinned(self, context: Context, size: int, flags: int) -> Pinned:
-        padded = round_up(size, ALIGNMENT)
-        require(padded <= self._pinnable, Status.OUT_OF_MEMORY)
-        allocation = Pinned(self.address_space.take(SPREAD * padded), size, context, flags)
-        self._pinnable -= padded
-        self.address_space.expose(allocation.address, padded, junk=PINNED_JUNK_BYTES)
+        allocation = Pinned(self._take(size, for_cpu=True), size, context, flags)
         self.add(allocation)
         return allocation
+
+    def _take(self, size: int, *, for_cpu: bool) -> int:
+        padded = round_up(size, ALIGNMENT)
+        require(not for_cpu or padded <= self._host_bytes, Status.OUT_OF_MEMORY)
+        address = self.address_space.take(SPREAD * padded)
+        if for_cpu:
+            self._host_bytes -= padded
+            self.address_space.expose(address, padded, junk=PINNED_JUNK_BYTES)
+        return address
 
     def allocate_from(self, pool: Pool, size: int, stream: Stream) -> Pooled:
         address, inherited = pool.take(size, stream)
@@ -285,10 +312,16 @@ class Memory:
             allocation.device.free_memory += allocation.charge(allocation.size)
         elif allocation.registered:
             return
-        else:
-            self._pinnable += padded
+        if allocation.cpu_reaches:
+            self._host_bytes += padded
         self.address_space.fill_with_junk(allocation.address, padded)
         self.address_space.unused.add(allocation.address, SPREAD * padded)
+
+    def hand_over(self, allocation: Plain, context: Context) -> None:
+        """Let it end with another context."""
+        self._by_context[allocation.context].remove(allocation)
+        self._by_context.setdefault(context, set()).add(allocation)
+        allocation.context = context
 
     def end_context(self, context: Context) -> None:
         for allocation in list(self._by_context.get(context, ())):

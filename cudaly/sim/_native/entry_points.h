@@ -5,7 +5,7 @@
  *
  * The exported symbol is the name and its suffix; the Python function marked `@entry("symbol")` answers it.
  * `version` is the first driver that has this signature, according to NVIDIA's cudaTypedefs.h.
- * `words` is the number of parameters, all of them integers or pointers.
+ * `words` is the number of parameters, each of which fits in a register.
  * `twin` ends the symbol of a second form, in which stream 0 is the per-thread stream.
  */
 ENTRY(cuGetProcAddress, , 11030, 4)
@@ -95,9 +95,15 @@ STREAM_ENTRY(cuStreamWriteValue64, _v2, 11070, 4, _ptsz)
 ENTRY(cuGraphGetNodes, , 10000, 3)
 ENTRY(cuGraphDestroy, , 10000, 1)
 ENTRY(cuGraphInstantiateWithFlags, , 11040, 3)
+STREAM_ENTRY(cuGraphInstantiateWithParams, , 12000, 3, _ptsz)
 STREAM_ENTRY(cuGraphUpload, , 11010, 2, _ptsz)
 STREAM_ENTRY(cuGraphLaunch, , 10000, 2, _ptsz)
 ENTRY(cuGraphExecDestroy, , 10000, 1)
+ENTRY(cuUserObjectCreate, , 11030, 5)
+ENTRY(cuUserObjectRetain, , 11030, 2)
+ENTRY(cuUserObjectRelease, , 11030, 2)
+ENTRY(cuGraphRetainUserObject, , 11030, 4)
+ENTRY(cuGraphReleaseUserObject, , 11030, 3)
 
 ENTRY(cuEventCreate, , 2000, 2)
 ENTRY(cuEventDestroy, _v2, 4000, 1)
@@ -123,6 +129,15 @@ ENTRY(cuMemHostAlloc, , 2020, 3)
 ENTRY(cuMemFreeHost, , 2000, 1)
 ENTRY(cuMemHostRegister, _v2, 6050, 3)
 ENTRY(cuMemHostUnregister, , 4000, 1)
+
+ENTRY(cuMemAllocManaged, , 6000, 3)
+STREAM_ENTRY(cuStreamAttachMemAsync, , 6000, 4, _ptsz)
+STREAM_ENTRY(cuMemPrefetchAsync, , 8000, 4, _ptsz)
+STREAM_ENTRY(cuMemPrefetchAsync, _v2, 12020, 5, _ptsz)
+ENTRY(cuMemAdvise, , 8000, 4)
+ENTRY(cuMemAdvise, _v2, 12020, 4)
+ENTRY(cuMemRangeGetAttribute, , 8000, 5)
+ENTRY(cuMemRangeGetAttributes, , 8000, 6)
 
 ENTRY(cuPointerGetAttribute, , 4000, 3)
 ENTRY(cuPointerGetAttributes, , 7000, 4)
@@ -185,6 +200,7 @@ ENTRY(cuLibraryGetKernelCount, , 12040, 2)
 ENTRY(cuLibraryEnumerateKernels, , 12040, 3)
 ENTRY(cuLibraryGetModule, , 12000, 2)
 ENTRY(cuLibraryGetGlobal, , 12000, 4)
+ENTRY(cuLibraryGetManaged, , 12000, 4)
 ENTRY(cuModuleLoad, , 2000, 2)
 ENTRY(cuModuleLoadData, , 2000, 2)
 ENTRY(cuModuleLoadDataEx, , 2010, 5)

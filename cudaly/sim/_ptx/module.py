@@ -24,6 +24,7 @@ class Variable(NamedTuple):
     alignment: int
     initial: bytes  # may be shorter than `size`: the rest is zero
     pointers: tuple[tuple[int, str, int], ...]  # (offset, variable, addend): addresses among the initial bytes
+    is_managed: bool = False
 
     def image(self, address_of: Callable[[str], int]) -> bytes:
         """The first bytes of the variable, with the addresses of other variables filled in. The rest is zero."""

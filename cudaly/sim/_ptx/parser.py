@@ -216,12 +216,13 @@ class _Parser:
             raise self.tokens.error(f"{routine.name} needs more local memory than a thread can have")
 
     def declarations(self, space: str, scope: Scope, routine: Routine | None, external: bool) -> None:
+        is_managed = self.tokens.accept(".attribute") and ".managed" in self.tokens.until(")")
         element = self.element()
         while True:
             symbol = self.declarator(space, *element, scope)
             symbol.external = external
             if space in ("global", "const") and not external:
-                self.variable(symbol, scope)
+                self.variable(symbol, scope, is_managed)
             elif routine and space == "shared":
                 routine.shared.append(symbol)
             elif routine and space != "reg":
@@ -269,7 +270,7 @@ class _Parser:
         self.declare(symbol, scope.numbered if symbol.count else scope.names)
         return symbol
 
-    def variable(self, symbol: Symbol, scope: Scope) -> None:
+    def variable(self, symbol: Symbol, scope: Scope, is_managed: bool) -> None:
         tokens = self.tokens
         data = bytearray()
         pointers: list[tuple[int, str, int]] = []
@@ -285,7 +286,7 @@ class _Parser:
         if symbol.name in self.variables:
             symbol.name = f"{symbol.name}@{len(self.variables)}"  # its scope still knows it by the old name
         self.variables[symbol.name] = Variable(
-            symbol.name, symbol.space, symbol.size, symbol.alignment, bytes(data), tuple(pointers)
+            symbol.name, symbol.space, symbol.size, symbol.alignment, bytes(data), tuple(pointers), is_managed
         )
 
     def initial_value(self, symbol: Symbol, scope: Scope, at: int, pointers: list[tuple[int, str, int]]) -> bytes:

@@ -30,6 +30,7 @@ class Allocation:
 
     __slots__ = ("address", "size", "identifier", "device", "sync_memops", "origin", "site", "shadow")
     on_host = False
+    cpu_reaches = False  # if so, it may be read and written unseen
 
     def __init__(self, address: int, size: int, device: Device) -> None:
         self.address = address
@@ -39,7 +40,7 @@ class Allocation:
         self.sync_memops = False
         self.origin = ""  # the entry point that made it
         self.site = user_site()
-        self.shadow = ShadowState(starts_empty=not self.on_host)
+        self.shadow = ShadowState(starts_empty=not self.cpu_reaches)
 
     @property
     def end(self) -> int:
@@ -60,6 +61,10 @@ class Access(NamedTuple):
     @property
     def on_host(self) -> bool:
         return self.allocation is None or self.allocation.on_host
+
+    @property
+    def cpu_reaches(self) -> bool:
+        return self.allocation is None or self.allocation.cpu_reaches
 
 
 class MemoryOperation(Operation):

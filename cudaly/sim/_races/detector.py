@@ -85,7 +85,7 @@ class RaceDetector:
 
     def has_unordered_writes(self, allocation: Allocation, reader: Operation) -> bool:
         """Whether the CPU, or work that `reader` does not follow, may have written to an allocation."""
-        return allocation.on_host or any(
+        return allocation.cpu_reaches or any(
             number != reader.stream.number and position > max(reader.past[number], reader.known[number])
             for number, position in allocation.shadow.writers.items()
         )

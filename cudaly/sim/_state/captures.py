@@ -15,13 +15,22 @@ _POOL_WORK = frozenset({"cuMemAllocAsync", "cuMemAllocFromPoolAsync", "cuMemFree
 # NVIDIA publishes no list of the "potentially unsafe" calls, so this one errs on the strict side.
 _UNSAFE = frozenset(
     {"cuMemAlloc", "cuMemAllocPitch", "cuMemFree", "cuMemPoolGetAttribute", "cuMemPoolSetAttribute", "cuMemPoolTrimTo"}
-    | {"cuMemAllocHost", "cuMemHostAlloc", "cuMemFreeHost", "cuMemHostRegister", "cuMemHostUnregister"}
+    | {
+        "cuMemAllocHost",
+        "cuMemHostAlloc",
+        "cuMemFreeHost",
+        "cuMemHostRegister",
+        "cuMemHostUnregister",
+        "cuMemAllocManaged",
+    }
     | {"cuStreamQuery", "cuStreamSynchronize", "cuEventQuery", "cuEventSynchronize", "cuCtxSynchronize"}
     | _POOL_WORK
 )
 _NO_WORK = ("cuStreamGet", "cuStreamIsCapturing", "cuStreamBeginCapture", "cuStreamEndCapture", "cuStreamDestroy")
 _CAPTURABLE = ("cuLaunchKernel", "cuLaunchHostFunc", "cuEventRecord", "cuStreamWait", "cuStreamWriteValue")
-_NEVER_CAPTURED = frozenset({"cuMemcpyBatchAsync", "cuMemcpyPeerAsync", "cuMemcpy3DPeerAsync"})
+_NEVER_CAPTURED = frozenset(
+    {"cuMemcpyBatchAsync", "cuMemcpyPeerAsync", "cuMemcpy3DPeerAsync", "cuMemPrefetchAsync", "cuStreamAttachMemAsync"}
+)
 
 
 class Capture:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from cudaly.sim._base.console import explain
 from cudaly.sim._base.status import DriverError, Status
-from cudaly.sim._memory.memory import Memory, Plain, Variable
+from cudaly.sim._memory.memory import ManagedVariable, Memory, Plain, Variable
 from cudaly.sim._state.images import Image
 from cudaly.sim._streams.objects import Context, Device, new_handle
 
@@ -95,7 +95,7 @@ class Code:
     def module_of(self, library: Library, context: Context) -> Module:
         if context not in library.modules:
             library.compile()
-            module = library.modules[context] = Module(library, context, self._make_variables(library.image, context))
+            module = library.modules[context] = Module(library, context, self._make_variables(library, context))
             self.modules[module.handle] = module
             self.functions.update((function.handle, function) for function in module.functions.values())
         return library.modules[context]
@@ -109,8 +109,12 @@ class Code:
         del self.modules[module.handle], module.library.modules[module.context]
         for function in module.functions.values():
             del self.functions[function.handle]
+        sibling = next(iter(module.library.modules.values()), None)
         for variable in module.variables.values():
-            self._memory.free_when_idle(variable)
+            if sibling is None or not isinstance(variable, ManagedVariable):
+                self._memory.free_when_idle(variable)
+            else:
+                self._memory.hand_over(variable, sibling.context)
 
     def heap_of(self, context: Context) -> "ptx.Heap":
         from cudaly.sim import _ptx as ptx
@@ -124,16 +128,20 @@ class Code:
         for module in [module for module in self.modules.values() if module.context is context]:
             self.unload_module(module)
 
-    def _make_variables(self, image: "ptx.Module", context: Context) -> dict[str, Plain]:
-        memory, variables = self._memory, dict[str, Plain]()
+    def _make_variables(self, library: Library, context: Context) -> dict[str, Plain]:
+        memory, image, made = self._memory, library.image, dict[str, Plain]()
+        existing = next((module.variables for module in library.modules.values()), {})
         try:
             for name, declared in image.variables.items():
-                variables[name] = memory.allocate(context, declared.size or 1, Variable)
+                if not (declared.is_managed and existing):
+                    kind = ManagedVariable if declared.is_managed else Variable
+                    made[name] = memory.allocate(context, declared.size or 1, kind)
         except DriverError:
-            for variable in variables.values():
+            for variable in made.values():
                 memory.free_when_idle(variable)
             raise
-        for name, variable in variables.items():
+        variables = existing | made
+        for name, variable in made.items():
             initial = image.variables[name].image(lambda other: variables[other].address)
             variable.shadow.written = None  # all of it counts as written
             memory.address_space.fill(variable.whole, 0)

@@ -11,6 +11,7 @@ from cudaly.sim._races.reports import Reports
 from cudaly.sim._state.captures import Captures
 from cudaly.sim._state.code import Code
 from cudaly.sim._state.graphs import Graph, GraphExec
+from cudaly.sim._state.user_objects import UserObjects
 from cudaly.sim._streams.host_functions import HostThreads
 from cudaly.sim._streams.objects import LEGACY_STREAM, PER_THREAD_STREAM, Context, Device, Event, Stream, ThreadState
 from cudaly.sim._streams.stalls import Stalls
@@ -48,6 +49,7 @@ class Driver:
         self.events: dict[int, Event] = {}
         self.captures = Captures(self.work_graph)
         self.reservations = Reservations(self.memory, self.work_graph)
+        self.user_objects = UserObjects()
         self.graphs: dict[int, Graph] = {}
         self.executables: dict[int, GraphExec] = {}
 
@@ -64,6 +66,7 @@ class Driver:
         context.active = False
         for capture in [each for each in self.captures.open if each.origin.context is context]:
             self.captures.close(capture)
+            self.user_objects.release(capture.graph.references)
         self.code.end_context(context)
         self.memory.end_context(context)
         context.peers.clear()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from cudaly.sim._base.sites import user_site
 from cudaly.sim._base.status import Status, require
 from cudaly.sim._memory.graph_memory import Reservation
+from cudaly.sim._state.user_objects import References, UserObjects
 from cudaly.sim._streams.objects import Context, Operation, Stream, new_handle
 from cudaly.sim._streams.work_graph import WorkGraph
 
@@ -30,21 +31,39 @@ class Graph:
         self.nodes: list[Node] = []  # each stands after those that it depends on
         self.allocates: list[Reservation] = []
         self.frees: list[Reservation] = []
+        self.references = References()
+
+
+class _LaunchEnd(Operation):
+    """A launch keeps its graph's user objects until it has run."""
+
+    __slots__ = ("_user_objects", "_references")
+
+    def __init__(self, user_objects: UserObjects, references: References) -> None:
+        super().__init__()
+        self._user_objects = user_objects
+        self._references = user_objects.retain(references)
+
+    def run(self) -> bool:
+        self._user_objects.release(self._references)
+        return True
 
 
 class GraphExec:
-    def __init__(self, graph: Graph, frees_on_launch: bool) -> None:
+    def __init__(self, graph: Graph, frees_on_launch: bool, user_objects: UserObjects) -> None:
         self.handle = new_handle()
         self.graph = graph
         self.frees_on_launch = frees_on_launch
         self.contexts = {node.context for node in graph.nodes}
-        self._last_launch: list[Operation] = []
+        self.references = user_objects.retain(graph.references)
+        self._user_objects = user_objects
+        self.last_launch: list[Operation] = []
 
     def launch(self, work_graph: WorkGraph, stream: Stream) -> None:
         for reservation in self._leftovers():
-            reservation.free(stream, self._last_launch)
+            reservation.free(stream, self.last_launch)
         start = Operation()
-        work_graph.enqueue(stream, start, self._last_launch)
+        work_graph.enqueue(stream, start, self.last_launch)
         submitted = start.start
         runs: dict[Node, Operation] = {}
         tails: dict[Stream, Operation] = {stream: start}
@@ -59,9 +78,9 @@ class GraphExec:
             finally:
                 work_graph.captured_at = None
         end = tails.pop(stream)
-        if tails:
-            work_graph.enqueue(stream, end := Operation(), tails.values())
-        self._last_launch = [end]
+        if tails or self.references:
+            work_graph.enqueue(stream, end := _LaunchEnd(self._user_objects, self.references), tails.values())
+        self.last_launch = [end]
 
     def _leftovers(self) -> list[Reservation]:
         """What a launch must free first. It refuses a launch whose allocations or frees would fail."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from cudaly.sim._base import console
 from cudaly.sim._base.costs import DEVICE_BYTES_PER_SECOND, LAUNCH_SECONDS
 from cudaly.sim._base.status import DriverError, Status
-from cudaly.sim._memory.memory import PINNED_JUNK_BYTES, Pinned, rights
+from cudaly.sim._memory.memory import PINNED_JUNK_BYTES, Managed, Pinned, rights
 from cudaly.sim._memory.pools import READ, READ_WRITE
 from cudaly.sim._problems import Call
 from cudaly.sim._races.allocation import Allocation, MemoryOperation
@@ -121,6 +121,8 @@ class _Run:
         self._reached: dict[int, Allocation] = {}
         named = [*_pointees(driver, invocation).values(), *freed]
         self._named = {allocation: rights(self._context, allocation) for allocation in named}
+        if any(isinstance(allocation, Managed) for allocation in named):  # the CPU may watch it, with no driver call
+            driver.host_threads.expect(launch)
 
     def advance(self) -> bool:
         """False if the kernel has stalled or yielded."""
@@ -153,7 +155,7 @@ class _Run:
 
     def _stall(self, addresses: Collection[int]) -> None:
         self._stalled_at = self._stalled_at or monotonic()
-        on_host = any(each.on_host for each in self._holders(addresses))
+        on_host = any(each.cpu_reaches for each in self._holders(addresses))
         seconds = (PINNED_STALL_TIMEOUT if on_host else STALL_TIMEOUT) * self.step_limit / default_step_limit()
         is_due = monotonic() - self._stalled_at > max(seconds, STALL_TIMEOUT)
         stalls = self._driver.stalls

@@ -1,5 +1,8 @@
 """Exchange with NumPy and cuda.core. tests/interop has torch, CuPy and JAX."""
 
+import ctypes
+import types
+
 import numpy as np
 import pytest
 from arrays.interop.support import (
@@ -14,7 +17,7 @@ from arrays.interop.support import (
     sample,
 )
 from arrays.support import assert_same
-from support import DTYPES, finish_all_work
+from support import DTYPES, call, finish_all_work
 
 import cudaly
 
@@ -73,3 +76,19 @@ def test_managed_memory_is_on_the_device_of_its_pointer(shows_pointer, last_devi
         assert_same(array.to_numpy(), sample().ravel())
         array.close()
         finish_all_work()
+
+
+@pytest.mark.parametrize("by_pointer", [False, True])
+def test_an_array_shares_managed_memory_with_the_cpu(by_pointer, last_device):
+    with last_device:
+        pointer = int(call("cuMemAllocManaged", 16, 1))
+        on_cpu = np.ctypeslib.as_array((ctypes.c_int32 * 4).from_address(pointer))
+        on_cpu[:] = range(4)
+    interface = {"version": 3, "data": (pointer, False), "shape": (4,), "typestr": "<i4"}
+    producer = types.SimpleNamespace(__cuda_array_interface__=interface)
+    array = cudaly.from_pointer(pointer, 4, np.int32) if by_pointer else cudaly.asarray(producer)
+    assert (array.device, array.ptr, array.to_numpy().tolist()) == (last_device, pointer, [0, 1, 2, 3])
+    array[1:3].fill(9)
+    last_device.synchronize()
+    assert on_cpu.tolist() == [0, 9, 9, 3]
+    call("cuMemFree", pointer)

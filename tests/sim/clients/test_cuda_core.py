@@ -1,10 +1,12 @@
 """cuda.core runs unchanged on the suite's driver. No call here goes through cudaly."""
 
 import ctypes
+import weakref
 
 import numpy as np
 import pytest
-from support import call, on_new_thread
+from sim.support import eventually
+from support import call, in_thread, on_new_thread
 
 core = pytest.importorskip("cuda.core")
 
@@ -152,3 +154,49 @@ def test_a_pool_can_be_opened_to_a_peer():
     consumer = using(1).create_stream()
     consumer.wait(producer)
     assert download(buffer, consumer) == [9] * 8
+
+
+def counting_kernel(device):
+    """A cubin, which the simulator runs by its line information."""
+    source = 'extern "C" __global__ void add(unsigned char* count) { ++*count; }'
+    options = core.ProgramOptions(arch=f"sm_{device.arch}", lineinfo=True)
+    return core.Program(source, "c++", options).compile("cubin").get_kernel("add")
+
+
+@on_new_thread
+def test_a_built_graph_splits_joins_and_runs_twice():
+    device, once = using(0), core.LaunchConfig(grid=1, block=1)
+    stream, add, left_count, right_count = device.create_stream(), counting_kernel(device), pinned([0]), pinned([10])
+    builder = device.create_graph_builder().begin_building()
+    core.launch(builder, once, add, right_count)
+    left, right = builder.split(2)
+    core.launch(left, once, add, left_count)
+    core.launch(right, once, add, right_count)
+    builder = type(builder).join(left, right)
+    core.launch(builder, once, add, right_count)
+    graph = builder.end_building().complete()
+    graph.upload(stream)
+    graph.launch(stream)
+    graph.launch(stream)
+    stream.sync()
+    assert (host_view(left_count)[0], host_view(right_count)[0]) == (2, 16)
+
+
+@needs_core_1_3("may have no callbacks in graphs")
+def test_a_graph_keeps_its_callback_and_then_lets_it_go():
+    calls, callbacks = [], weakref.WeakSet()
+
+    def run_a_graph():
+        device = using(0)
+        stream, builder = device.create_stream(), device.create_graph_builder().begin_building()
+        callbacks.add(callback := lambda: calls.append("called"))
+        builder.callback(callback)
+        graph = builder.end_building().complete()
+        builder.close()
+        del callback
+        graph.launch(stream)
+        stream.sync()
+        assert (calls, len(callbacks)) == (["called"], 1)
+
+    in_thread(run_a_graph)
+    assert eventually(lambda: not callbacks)  # cuda.core leaves that to the main thread

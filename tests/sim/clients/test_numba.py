@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import linecache
 
 import numpy as np
 import pytest
@@ -120,3 +121,42 @@ def test_a_profiled_block_reaches_the_driver(cudaly_machine):
         pass
     made = cudaly_machine.calls - before
     assert (made["cuProfilerStart"], made["cuProfilerStop"]) == (1, 1)
+
+
+def add_one(values):
+    values[cuda.grid(1)] += 1
+
+
+@pytest.fixture(scope="module")
+def kernel():
+    return cuda.jit(add_one)
+
+
+small_grids = pytest.mark.filterwarnings("ignore:Grid size")
+
+
+@small_grids
+@with_numba
+def test_a_kernel_updates_managed_memory(kernel):
+    values = cuda.managed_array(64, np.int32)
+    values[:] = range(64)
+    kernel[2, 32](values)
+    cuda.synchronize()
+    assert values.tolist() == list(range(1, 65))
+
+
+@small_grids
+@pytest.mark.parametrize("waits", [True, pytest.param(False, marks=pytest.mark.cudaly_expect("race"))])
+@with_numba
+def test_a_race_between_kernels_is_reported_with_both_launches(cudaly_machine, kernel, waits):
+    values, first, second = cuda.to_device(np.zeros(64, np.int32)), cuda.stream(), cuda.stream()
+    before = len(cudaly_machine.problems())
+    kernel[2, 32, first](values)
+    if waits:
+        first.synchronize()
+    kernel[2, 32, second](values)
+    cuda.synchronize()
+    kernel.configure.cache_clear()  # it keeps the streams
+    calls = [call for problem in cudaly_machine.problems()[before:] for call in problem.operations]
+    lines = {linecache.getline(call.file, call.line).strip() for call in calls}
+    assert lines == (set() if waits else {"kernel[2, 32, first](values)", "kernel[2, 32, second](values)"})
