@@ -1,6 +1,7 @@
 """Small kernels in PTX, and raw launches of them."""
 
 import ctypes
+import struct
 from contextlib import contextmanager
 
 import numpy as np
@@ -112,6 +113,15 @@ extern "C" __global__ void k(unsigned* data, int rounds, unsigned quitters, int 
 
 def rotated(count, rounds):
     return (np.roll(np.arange(count), -rounds) + rounds).tolist()
+
+
+def fatbin(*entries):
+    """Each entry is its kind (1 for PTX, 2 for a cubin), architecture, payload, flags and expanded size."""
+    body = b"".join(
+        struct.pack("<HHIQI8xI8xQ8xQ", kind, 0x101, 64, len(data), len(data), architecture, flags, size) + data
+        for kind, architecture, data, flags, size in entries
+    )
+    return struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(body)) + body
 
 
 @contextmanager

@@ -1,13 +1,12 @@
 """What the simulator makes of kernels, beyond the driver's rules."""
 
 import ctypes
-import struct
 import warnings
 
 import numpy as np
 import pytest
 from cuda.bindings import driver as cu
-from sim.kernel_support import PTX, kernel_of, launch, loaded, words
+from sim.kernel_support import PTX, fatbin, kernel_of, launch, loaded, words
 from sim.memory_support import allocate, filled, uploaded
 from sim.support import new_stream, ok, own_context, recorded, run_fresh, status
 
@@ -35,15 +34,6 @@ def store(library):
 
 def load_status(image):
     return status(cu.cuLibraryLoadData(image, [], [], 0, [], [], 0))
-
-
-def fatbin(*entries):
-    """Each entry is its kind (1 for PTX), architecture, payload, flags and expanded size."""
-    body = b"".join(
-        struct.pack("<HHIQI8xI8xQ8xQ", kind, 0x101, 64, len(data), len(data), architecture, flags, size) + data
-        for kind, architecture, data, flags, size in entries
-    )
-    return struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(body)) + body
 
 
 def test_loaded_code_is_counted_but_its_variables_are_not(machine, context):

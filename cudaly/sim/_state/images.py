@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from cudaly.sim._base.status import Status
 from cudaly.sim._memory.address_space import AddressSpace
 from cudaly.sim._races.box import Box
+from cudaly.sim._state.linking import link
 
 if TYPE_CHECKING:
     from cudaly.sim._ptx import Module
@@ -100,17 +101,15 @@ def _ptx_of_cubin(read: Callable[[int, int], bytes]) -> bytes:
         raise BadImage(Status.NO_BINARY_FOR_GPU, reason)
     sections = list(_ELF_SECTION.iter_unpack(read(table, count * _ELF_SECTION.size)))
     names = read(*sections[names_index][1:])
-    units = [read(offset, size) for name, offset, size in sections if size and names.startswith(_PTX_SECTION, name)]
-    if not units:
+    parts = [read(offset, size) for name, offset, size in sections if size and names.startswith(_PTX_SECTION, name)]
+    if not parts:
         raise BadImage(
             Status.NO_BINARY_FOR_GPU,
             "The simulator runs a cubin only if it has line information, which holds its PTX. Compile and link it "
             "with -lineinfo (lineinfo=True in cuda.core; for Triton, unset TRITON_DISABLE_LINE_INFO), and delete "
             "any cached copy. Or load PTX instead.",
         )
-    if len(units) > 1:
-        raise BadImage(Status.NO_BINARY_FOR_GPU, "The cubin was linked from several parts. Link it with -lto.")
-    return units[0].replace(b"\0", b"\n")
+    return link([part.replace(b"\0", b"\n").decode(errors="replace") for part in parts]).encode()
 
 
 def _ptx_of_fatbin(address_space: AddressSpace, address: int) -> bytes:
