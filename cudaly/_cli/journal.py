@@ -62,9 +62,16 @@ def join() -> None:
     journal = Journal(folder)
     os.register_at_fork(after_in_child=journal.begin)
     machine._on_problem(journal.add_problem)
+    atexit.register(_check_the_rest, machine)
     if tracing:
         machine._on_span(journal.add_span)
         atexit.register(machine.timeline)  # runs the work that nobody waited for, after the program's own handlers
+
+
+def _check_the_rest(machine: sim.Machine) -> None:
+    """A kernel's races show only once it has run, and the kernel that nobody waited for is the likeliest to race."""
+    if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        machine.problems()
 
 
 class Journal:

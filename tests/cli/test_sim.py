@@ -11,6 +11,7 @@ import venv
 from pathlib import Path
 
 import pytest
+from sim.kernel_support import PTX
 from support import PATIENCE, eventually
 
 import cudaly
@@ -117,6 +118,19 @@ atexit.register(lambda: (gpu.fill_twice(), print("handler", file=sys.stderr)))
     assert "gpu.py:16:" in errors and "gpu.py:17:" in errors and "child" not in errors
     assert errors.endswith("\ncudaly sim: 1 problem found.\n")
     assert [event["name"] for event in events("X")].count("cuMemsetD8Async") == 2  # though nobody waited for them
+
+
+def test_a_race_is_found_in_kernels_that_nobody_waited_for():
+    source = f"""
+from gpu import *
+count()
+call("cuCtxSetCurrent", call("cuDevicePrimaryCtxRetain", 0))
+kernel = call("cuModuleGetFunction", call("cuModuleLoadData", {PTX!r}), b"count")
+for _ in range(2):
+    call("cuLaunchKernel", kernel, 1, 1, 1, 1, 1, 1, 0, call("cuStreamCreate", 1), 0, 0)
+"""
+    status, _, errors = run(*SIM, "-c", source)
+    assert (status, errors.lstrip()[:5]) == (1, "race:")
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,6 @@ with cudaly.Device(0) as device:
         device.synchronize()
     with side:
         result = target.to_numpy()  # download
-    device.synchronize()
 np.testing.assert_allclose(result, np.exp(values) / np.exp(values).sum(1, keepdims=True), rtol=1e-5)
 """
 
@@ -78,7 +77,7 @@ def test_a_kernel_runs_and_leaves_the_real_cache_alone(run):
 def test_a_missing_wait_is_reported_with_both_lines(run):
     report = run().stderr
     for number, line in enumerate(PROGRAM.splitlines(), 1):
-        if line.endswith("# download"):
+        if line.endswith(("# launch", "# download")):
             assert f"program.py:{number}" in report
 
 
