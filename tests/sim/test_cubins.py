@@ -72,3 +72,20 @@ def test_linked_parts_share_what_is_visible_and_keep_what_is_static(order):
     parts = [cubin(source, lineinfo=True, relocatable_device_code=True) for source in sources]
     linked = core.Linker(*parts[::order], options=core.LinkerOptions(arch="sm_90", lineinfo=True)).link("cubin")
     assert result_of(bytes(linked.code), 5) == [10, 101, 20, 102, 42]
+
+
+@pytest.mark.cudaly_expect("out-of-bounds")
+@pytest.mark.parametrize("option", ["lineinfo", "debug"])
+@pytest.mark.parametrize(("name", "line"), [("first", 3), ("second", 7), ("third", 1)])
+def test_a_fault_names_its_source_line(option, name, line, capsys):
+    source = """__device__ void put(int* at) { *at = 4; }
+    extern "C" __global__ void first(int* good, int* bad) {
+        *bad = 1;
+        *good = 2; }
+    extern "C" __global__ void second(int* good, int* bad) {
+        *good = 2;
+        *bad = 3; }
+    extern "C" __global__ void third(int* good, int* bad) { *good = 2; put(bad); }"""
+    with loaded(bytes(cubin(source, name="faulty.cu", **{option: True}).code)) as library:
+        launch(kernel_of(library, name), filled(4, 0), 8)
+    assert f"faulty.cu:{line})" in capsys.readouterr().err

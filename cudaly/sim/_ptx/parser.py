@@ -23,9 +23,11 @@ _LARGEST_GLOBAL = 1 << 40
 _DEEPEST_SCOPE = 256
 
 
-def parse(text: str) -> Module:
+def parse(text: str, sources: dict[int, str] | None = None) -> Module:
     """Raises `PtxError`, and nothing else, if the text is not a whole PTX module."""
-    return _Parser(text.rstrip("\0")).module()
+    parser = _Parser(text.rstrip("\0"))
+    parser.unit.sources = sources or {}
+    return parser.module()
 
 
 class _Parser:

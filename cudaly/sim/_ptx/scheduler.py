@@ -286,6 +286,8 @@ class Scheduler:
         where = f"`{instruction.mnemonic}` at PTX line {instruction.line}"
         if instruction.source and (file := self._kernel.program.unit.files.get(instruction.source[0])):
             where += f" ({file}:{instruction.source[1]})"
+        elif source := self._kernel.program.unit.sources.get(instruction.line):
+            where += f" ({source})"
         return Fault(fault.status, f"kernel {self._kernel.name}, thread {thread} of block {block}, {where}: {fault}")
 
 

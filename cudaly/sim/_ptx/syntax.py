@@ -160,3 +160,4 @@ class Unit:
     routines: dict[str, Routine] = field(default_factory=dict)
     addressed: set[str] = field(default_factory=set)  # names whose address is taken, among others
     files: dict[int, str] = field(default_factory=dict)
+    sources: dict[int, str] = field(default_factory=dict)  # `file:line` by PTX line, where there is no .loc

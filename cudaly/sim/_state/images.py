@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from cudaly.sim._base.status import Status
 from cudaly.sim._memory.address_space import AddressSpace
 from cudaly.sim._races.box import Box
+from cudaly.sim._state.line_tables import source_lines
 from cudaly.sim._state.linking import link
 
 if TYPE_CHECKING:
@@ -45,21 +46,26 @@ class Image(NamedTuple):
     lacks: dict[str, str]  # for each kernel that the simulator cannot run, why
 
 
+class _Text(NamedTuple):
+    ptx: bytes
+    line_tables: tuple[bytes, bytes] = b"", b""  # if it came from a cubin
+
+
 def read_image(address_space: AddressSpace, address: int) -> Image:
     if ctypes.string_at(address, 4) == _FATBIN_WRAPPER:
         address = ctypes.c_uint64.from_address(address + 8).value
     magic = _read(address_space, address, 4)
     if magic == _ELF:
         return _parse(_ptx_of_cubin(lambda offset, size: _read(address_space, address + offset, size)))
-    return _parse(_ptx_of_fatbin(address_space, address) if magic == _FATBIN else ctypes.string_at(address))
+    return _parse(_ptx_of_fatbin(address_space, address) if magic == _FATBIN else _Text(ctypes.string_at(address)))
 
 
 @lru_cache(maxsize=256)
-def _parse(text: bytes) -> Image:
+def _parse(text: _Text) -> Image:
     from cudaly.sim import _ptx as ptx
 
     try:
-        module = ptx.parse(text.decode(errors="replace"))
+        module = ptx.parse(text.ptx.decode(errors="replace"), source_lines(*text.line_tables))
     except ptx.PtxError as error:
         raise BadImage(Status.INVALID_PTX, str(error)) from None
     if module.target > ARCHITECTURE:
@@ -92,7 +98,7 @@ def _slice(image: bytes, offset: int, size: int) -> bytes:
     return image[offset : offset + size]
 
 
-def _ptx_of_cubin(read: Callable[[int, int], bytes]) -> bytes:
+def _ptx_of_cubin(read: Callable[[int, int], bytes]) -> _Text:
     """Line information includes the PTX, for debuggers, with a NUL for each line break."""
     abi, table, flags, count, names_index = _ELF_HEADER.unpack(read(0, _ELF_HEADER.size))
     architecture = (flags >> 8 if abi >= 8 else flags) & 0xFF
@@ -101,20 +107,26 @@ def _ptx_of_cubin(read: Callable[[int, int], bytes]) -> bytes:
         raise BadImage(Status.NO_BINARY_FOR_GPU, reason)
     sections = list(_ELF_SECTION.iter_unpack(read(table, count * _ELF_SECTION.size)))
     names = read(*sections[names_index][1:])
-    parts = [read(offset, size) for name, offset, size in sections if size and names.startswith(_PTX_SECTION, name)]
-    if not parts:
+
+    def contents(prefix: bytes) -> list[bytes]:
+        return [read(offset, size) for name, offset, size in sections if size and names.startswith(prefix, name)]
+
+    if not (parts := contents(_PTX_SECTION)):
         raise BadImage(
             Status.NO_BINARY_FOR_GPU,
             "The simulator runs a cubin only if it has line information, which holds its PTX. Compile and link it "
             "with -lineinfo (lineinfo=True in cuda.core; for Triton, unset TRITON_DISABLE_LINE_INFO), and delete "
             "any cached copy. Or load PTX instead.",
         )
-    return link([part.replace(b"\0", b"\n").decode(errors="replace") for part in parts]).encode()
+    if len(parts) > 1:  # linking moves their lines
+        return _Text(link([part.replace(b"\0", b"\n").decode(errors="replace") for part in parts]).encode())
+    to_source, to_ptx = (b"".join(contents(name)) for name in (b".debug_line\0", b".nv_debug_line_sass\0"))
+    return _Text(parts[0].replace(b"\0", b"\n"), (to_source, to_ptx))
 
 
-def _ptx_of_fatbin(address_space: AddressSpace, address: int) -> bytes:
+def _ptx_of_fatbin(address_space: AddressSpace, address: int) -> _Text:
     for _, payload in sorted(_members(address_space, address, _PTX_KIND), reverse=True):
-        return payload.partition(b"\0")[0]
+        return _Text(payload.partition(b"\0")[0])
     for _, payload in _members(address_space, address, _CUBIN_KIND):
         with suppress(BadImage):
             return _ptx_of_cubin(partial(_slice, payload))

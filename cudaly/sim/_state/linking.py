@@ -23,8 +23,6 @@ class _Statement(NamedTuple):
 
 
 def link(parts: Sequence[str]) -> str:
-    if len(parts) == 1:
-        return parts[0]
     newest = max(parts, key=lambda part: [int(number) for number in _TARGET.findall(part)])
     statements = [statement for part in _with_private_names_apart(parts) for statement in _statements(part)]
     chosen: dict[str, _Statement] = {}
