@@ -19,6 +19,7 @@ from cudaly.sim._api import (
     pools,
     startup,
     streams,
+    tensor_maps,
     user_objects,
     values,
 )
@@ -41,6 +42,7 @@ __all__ = [
     "pools",
     "startup",
     "streams",
+    "tensor_maps",
     "user_objects",
     "values",
 ]

@@ -13,6 +13,7 @@
 #define PARAMETERS_9 PARAMETERS_8, word i
 #define PARAMETERS_10 PARAMETERS_9, word j
 #define PARAMETERS_11 PARAMETERS_10, word k
+#define PARAMETERS_12 PARAMETERS_11, word l
 #define WORDS_0 0
 #define WORDS_1 a
 #define WORDS_2 WORDS_1, b
@@ -25,6 +26,7 @@
 #define WORDS_9 WORDS_8, i
 #define WORDS_10 WORDS_9, j
 #define WORDS_11 WORDS_10, k
+#define WORDS_12 WORDS_11, l
 
 /* An IPC handle is passed by value, which each architecture does in its own way. Python gets its address. */
 struct ipc_handle { char bytes[64]; };

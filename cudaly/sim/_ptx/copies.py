@@ -3,7 +3,7 @@
 import numpy as np
 
 from cudaly.sim._base.status import Status
-from cudaly.sim._ptx import mbarriers
+from cudaly.sim._ptx import mbarriers, tensor_copies
 from cudaly.sim._ptx.errors import LaneFault, Unsupported
 from cudaly.sim._ptx.lanes import Group, spread
 from cudaly.sim._ptx.moves import CACHING, state_space
@@ -26,6 +26,8 @@ def copy_async(statement: Statement) -> Action:
         return mbarriers.arrive_after_copies(statement)
     statement.ignore(CACHING)
     hints = int(statement.option("L2::cache_hint") is not None)
+    if is_bulk and statement.option("tensor"):
+        return tensor_copies.copy_box(statement, hints)
     return _bulk(statement, hints) if is_bulk else _plain(statement, hints)
 
 
@@ -81,7 +83,7 @@ def _bulk(statement: Statement, hints: int) -> Action:
     operands = statement.finish(3 + signals + hints)
     target, source = (statement.address(*pair)[1] for pair in zip(operands, spaces, strict=False))
     size = statement.reader(operands[2], U32)
-    signal = mbarriers.complete_bytes(statement, "shared", operands[3], size) if signals else nothing
+    signal = mbarriers.bytes_completer(statement, operands[3]) if signals else None
 
     def run(group: Group) -> None:
         targets, sources, sizes = (spread(read(group), group.size) for read in (target, source, size))
@@ -93,6 +95,7 @@ def _bulk(statement: Statement, hints: int) -> Action:
             with group.at(owners) as movers:
                 rows = movers.load(spaces[1], sources[owners] + units * _BULK_UNIT, _BYTE, _BULK_UNIT)
                 movers.store(spaces[0], targets[owners] + units * _BULK_UNIT, rows)
-        signal(group)
+        if signal:
+            signal(group, sizes)
 
     return run

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from cudaly.sim._ptx import atomics, barriers, copies, matrices, mbarriers, moves
+from cudaly.sim._ptx import atomics, barriers, copies, matrices, mbarriers, moves, tensor_copies
 from cudaly.sim._ptx.barriers import Barrier
 from cudaly.sim._ptx.block_order import Position, order
 from cudaly.sim._ptx.errors import Invalid, Lacking, LaneFault, PtxError, Unparsable, Unsupported
@@ -115,6 +115,7 @@ _DECODERS: dict[str, Callable[[Statement], Action | Transfer]] = {
     "st": moves.store,
     "cp": copies.copy_async,
     "mbarrier": mbarriers.mbarrier,
+    "tensormap": tensor_copies.tensormap,
     "nanosleep": moves.sleep,
     "trap": moves.trap,
     "createpolicy": moves.create_policy,

@@ -128,6 +128,15 @@ class Lanes:
             values[place.positions] = place.region.elements(dtype, count)[place.indices]
         return values
 
+    def load_each(self, space: str, addresses: Values, dtype: DType) -> Values:
+        """The elements at a row of addresses for each lane, one row after another."""
+        with self.at(np.arange(self.size).repeat(addresses.shape[1])) as readers:
+            return readers.load(space, addresses.ravel(), dtype, 1)
+
+    def store_each(self, space: str, addresses: Values, values: Values) -> None:
+        with self.at(np.arange(self.size).repeat(addresses.shape[1])) as writers:
+            writers.store(space, addresses.ravel(), values)
+
     def store(self, space: str, addresses: Values, values: Values) -> None:
         count = prod(values.shape[1:])
         for place in self.batch.memory.locate(self, space, addresses, values.itemsize * count, True):

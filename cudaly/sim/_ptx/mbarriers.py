@@ -4,6 +4,7 @@ Its 64 bits are opaque to a kernel. Here they hold the phase's parity, the expec
 the bytes that bulk copies still owe. Every operation adds a number to that word. A phase ends once nothing is pending.
 """
 
+from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
@@ -32,7 +33,8 @@ def _after_change(state: _State, change: _State) -> _State:
     return after
 
 
-_CHANGE = by_integers(_after_change, _after_change)
+# Only a word that is no mbarrier can overflow.
+_CHANGE = by_integers(_after_change, lambda state, change: (_after_change(state, change) + 2**63) % 2**64 - 2**63)
 
 
 def _locate(group: Group, space: str, address: Reader) -> tuple[Values, Values]:
@@ -43,22 +45,24 @@ def _locate(group: Group, space: str, address: Reader) -> tuple[Values, Values]:
     return place.region.elements(I64, 1), place.indices
 
 
-def _change(
-    statement: Statement, space: str, target: Operand, location: Operand, amount: Reader, weight: int, base: int = 0
-) -> Action:
-    """Adds `weight * amount + base` to the word, and writes its former value to the target."""
-    write = statement.writer(target, I64)
+def _changer(statement: Statement, space: str, location: Operand) -> Callable[[Group, Values], Values]:
+    """A function that adds to the word, and returns its former value."""
     space, address = statement.address(location, space)
-
-    def run(group: Group) -> None:
-        changes = spread(amount(group), group.size).astype(I64) * weight + base
-        write(group, apply_update(_CHANGE, *_locate(group, space, address), [changes]))
-
-    return run
+    return lambda group, changes: apply_update(_CHANGE, *_locate(group, space, address), [spread(changes, group.size)])
 
 
-def complete_bytes(statement: Statement, space: str, location: Operand, size: Reader) -> Action:
-    return _change(statement, space, ["_"], location, size, -1 << _BYTES)
+def _change(
+    statement: Statement, space: str, target: Operand, location: Operand, amount: Operand, weight: int, base: int = 0
+) -> Action:
+    write, read = statement.writer(target, I64), statement.reader(amount, U32)
+    change = _changer(statement, space, location)
+    return lambda group: write(group, change(group, read(group).astype(I64) * weight + base))
+
+
+def bytes_completer(statement: Statement, location: Operand) -> Callable[[Group, Values], object]:
+    """A function that tells an mbarrier how many bytes each lane has copied."""
+    change = _changer(statement, "shared", location)
+    return lambda group, sizes: change(group, -sizes.astype(I64) << _BYTES)
 
 
 def _test(statement: Statement, space: str) -> Action:
@@ -94,7 +98,7 @@ def mbarrier(statement: Statement) -> Action:
         arrival, expects = -1 if arrives == "arrive" else -_BOTH_COUNTS, statement.option("expect_tx")
         target, location, count, *_ = *(statement.finish(3) if expects else statement.finish(2, 3)), ["1"]
         weights = (1 << _BYTES, arrival) if expects else (arrival, 0)
-        return _change(statement, space, target, location, statement.reader(count, U32), *weights)
+        return _change(statement, space, target, location, count, *weights)
     match statement.choice("init", "inval", "test_wait", "try_wait", "expect_tx", "complete_tx", "pending_count"):
         case "init":
             return _reset(statement, space, *statement.finish(2))
@@ -103,7 +107,7 @@ def mbarrier(statement: Statement) -> Action:
         case "expect_tx" | "complete_tx" as operation:
             location, size = statement.finish(2)
             weight = (1 if operation == "expect_tx" else -1) << _BYTES
-            return _change(statement, space, ["_"], location, statement.reader(size, U32), weight)
+            return _change(statement, space, ["_"], location, size, weight)
         case "pending_count":
             target, state = statement.finish(2)
             write, read = statement.writer(target, U32), statement.reader(state, I64)
@@ -116,4 +120,4 @@ def arrive_after_copies(statement: Statement) -> Action:
     statement.require("arrive", "b64")
     counts, space = statement.option("noinc"), moves.state_space(statement)
     (location,) = statement.finish(1)
-    return _change(statement, space, ["_"], location, statement.reader(["1"], U32), -1) if counts else nothing
+    return _change(statement, space, ["_"], location, ["1"], -1) if counts else nothing

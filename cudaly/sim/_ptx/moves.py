@@ -23,7 +23,7 @@ _SPACES = "global", "shared", "shared::cta", "shared::cluster", "local", "const"
 _FENCED = frozenset({"gl", "proxy", "alias", "async", "global", "shared::cta", "shared::cluster", "mbarrier_init"})
 # The modifiers and the number of operands of instructions that change only a kernel's speed.
 HINTS = {
-    "prefetch": ({"global", "local", "L1", "L2"}, 1),
+    "prefetch": ({"global", "local", "param", "const", "L1", "L2", "tensormap"}, 1),
     "prefetchu": ({"L1"}, 1),
     "applypriority": ({"global"}, 2),
     "discard": ({"global", "L2"}, 2),
@@ -206,7 +206,7 @@ def store(statement: Statement) -> Action:
 
 def fence(statement: Statement) -> Action:
     statement.ignore(SCOPES | ORDERS | _FENCED)
-    statement.finish(0)
+    statement.finish(*(0, 2) if statement.option("tensormap::generic") else (0,))
 
     def run(group: Group) -> None:
         group.batch.polled = True

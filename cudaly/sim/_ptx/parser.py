@@ -36,6 +36,7 @@ class _Parser:
         self.unit = Unit()
         self.variables: dict[str, Variable] = {}
         self.source: tuple[int, int] | None = None
+        self.rewriter: Rewriter  # of the function that is being read
 
     def module(self) -> Module:
         tokens = self.tokens
@@ -183,7 +184,7 @@ class _Parser:
                 line, operands = tokens.line, tokens.until(";")
                 instruction = Instruction(token, operands, guard, negated, scope, line, self.source)
                 if opcode == "ret":
-                    routine.instructions += self.rewriter.copies("st", routine.results, instruction)
+                    routine.instructions += self.rewriter.copies("st", routine.results, edge)
                 routine.instructions += self.rewriter.rewrite(instruction)
                 routine.mentions.update(operands)
                 routine.opcodes.add(opcode)

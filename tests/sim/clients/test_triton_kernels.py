@@ -33,6 +33,7 @@ def launch(kernel, grid, *arguments, **options):
     source = triton.compiler.ASTSource(kernel, signature, constants, attributes)
     built = triton.compile(source, triton.backends.compiler.GPUTarget("cuda", 90, 32), options)
     text, details = built.asm["ptx"], built.metadata
+    passed.append(np.zeros(details.global_scratch_size * np.prod(grid), np.uint8))
     BareHost().run(text, grid, 32 * details.num_warps, *passed, shared=details.shared, name=details.name)
     return text
 
@@ -83,6 +84,17 @@ def test_products_in_each_layout_of_shared_memory(tile, orders):
 )
 def test_products_with_other_options(dtype, options):
     multiply(dtype, "f8" if dtype == "f8" else "f4", (64, 32, 16), "CC", **options)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tile_k", "specializes"), [("f2", 16, False), ("f2", 32, False), ("f4", 64, False), ("f2", 64, True)]
+)
+def test_products_through_tensor_maps(dtype, tile_k, specializes):
+    a, b, out = np.rint(noise(150, 328, dtype=dtype)), np.rint(noise(328, 72, dtype=dtype)), noise(150, 72)
+    text = launch(kernels.matmul_by_descriptors, (2, 2), out, a, b, 150, 72, 328, tile_k, specializes)
+    assert "cp.async.bulk.tensor" in text
+    assert ("setmaxnreg" in text) == specializes
+    np.testing.assert_array_equal(out, a.astype(float) @ b)
 
 
 def softmax(x):

@@ -125,3 +125,15 @@ def functions(out, x, width: tl.constexpr):
 def convert(out, x, width: tl.constexpr):
     at = tl.arange(0, width)
     tl.store(out + at, tl.load(x + at).to(out.dtype.element_ty))
+
+
+@triton.jit
+def matmul_by_descriptors(out, a, b, m, n, k, tile_k: tl.constexpr, specializes: tl.constexpr):
+    left = tl.make_tensor_descriptor(a, [m, k], [k, 1], [128, tile_k])
+    right = tl.make_tensor_descriptor(b, [k, n], [n, 1], [tile_k, 64])
+    result = tl.make_tensor_descriptor(out, [m, n], [n, 1], [128, 64])
+    row, column = tl.program_id(0) * 128, tl.program_id(1) * 64
+    total = tl.zeros((128, 64), tl.float32)
+    for start in tl.range(0, k, tile_k, warp_specialize=specializes):
+        total = tl.dot(left.load([row, start]), right.load([start, column]), total)
+    result.store([row, column], total)

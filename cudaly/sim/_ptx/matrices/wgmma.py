@@ -13,11 +13,11 @@ from cudaly.sim._ptx.matrices.fragments import Fragment, take_elements, take_sha
 from cudaly.sim._ptx.matrices.teams import together
 from cudaly.sim._ptx.operands import BOOL, I64, U32, Action, Statement, nothing
 from cudaly.sim._ptx.syntax import Values
+from cudaly.sim._ptx.tensor_maps import CHUNK, swizzled
 
 _WARPGROUP = 4 * WARP
 _M, _K_BITS = 64, 256
-_CHUNK = 16  # bytes that a swizzle keeps together
-_LINE_BYTES = np.array([_CHUNK, 128, 64, 32])  # by the mode of swizzling
+_LINE_BYTES = np.array([CHUNK, 128, 64, 32])  # by the mode of swizzling
 
 
 def wgmma(statement: Statement) -> Action | Barrier:
@@ -68,19 +68,18 @@ def _product(statement: Statement) -> Barrier:
 def _described(lanes: Lanes, descriptors: Values, element: Element, rows: int, transposed: bool) -> Values:
     """For each warpgroup, the matrix of `rows` by K elements that a matrix descriptor finds in shared memory."""
     descriptors = descriptors[::_WARPGROUP, None, None]
-    start, leading, stride = ((descriptors >> shift & 0x3FFF) * _CHUNK for shift in (0, 16, 32))
+    start, leading, stride = ((descriptors >> shift & 0x3FFF) * CHUNK for shift in (0, 16, 32))
     line = _LINE_BYTES[descriptors >> 62 & 3]
     if (offsets := descriptors >> 49 & 7).any():
         reason = "the simulator lacks matrix descriptors with a base offset"
         raise LaneFault(Status.ILLEGAL_INSTRUCTION, int(offsets.argmax()) * _WARPGROUP, reason)
     # The matrix is stored as lines, in groups of eight. `along` counts the bytes from the start of a line.
     k = _K_BITS // element.bits
-    across, along = np.ogrid[:k, : 2 * rows : _CHUNK] if transposed else np.ogrid[:rows, : _K_BITS // 8 : _CHUNK]
+    across, along = np.ogrid[:k, : 2 * rows : CHUNK] if transposed else np.ogrid[:rows, : _K_BITS // 8 : CHUNK]
     if transposed:
-        leading, stride = np.where(line == _CHUNK, (stride, leading), (leading, stride))
+        leading, stride = np.where(line == CHUNK, (stride, leading), (leading, stride))
     addresses = start + across // 8 * stride + across % 8 * line + along // line * leading + along % line
-    addresses ^= addresses >> 3 & line - _CHUNK
     with lanes.at(np.arange(0, lanes.size, _WARPGROUP).repeat(addresses[0].size)) as readers:
-        words = readers.load("shared", addresses.ravel(), U32, 4)
+        words = readers.load("shared", swizzled(addresses, line).ravel(), U32, 4)
     matrices = element.decode(words.reshape(*addresses.shape[:2], -1))
     return matrices.swapaxes(1, 2) if transposed else matrices

@@ -69,12 +69,11 @@ def _move(statement: Statement, matrix: str, fragment: Fragment) -> Barrier:
 
     def work(lanes: Lanes, values: list[Values]) -> list[Values]:
         starts, strides = (each.astype(I64).reshape(-1, WARP, 1) for each in values[:2])
-        addresses = (starts + (major * strides + minor) * element.bits // 8).ravel()
-        with lanes.at(np.arange(lanes.size).repeat(major.shape[1])) as movers:
-            if matrix == "d":
-                movers.store(space, addresses, np.array(values[2:]).T.ravel().view(unit))
-                return []
-            loaded = movers.load(space, addresses, unit, 1).view(element.register).reshape(lanes.size, -1)
+        addresses = (starts + (major * strides + minor) * element.bits // 8).reshape(lanes.size, -1)
+        if matrix == "d":
+            lanes.store_each(space, addresses, np.array(values[2:]).T.ravel().view(unit))
+            return []
+        loaded = lanes.load_each(space, addresses, unit).view(element.register).reshape(lanes.size, -1)
         return list(loaded.T.copy()) * (count // fragment.registers)
 
     if matrix == "d":
