@@ -1,5 +1,6 @@
 """Has Triton and numba-cuda build cubins that the simulator can run: those with line information, which keep PTX."""
 
+import functools
 import os
 from types import ModuleType
 
@@ -20,6 +21,19 @@ def _prepare_triton() -> None:
     caches = os.path.join(os.environ.get("TRITON_HOME") or os.path.expanduser("~"), ".triton", "simulated")
     os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(caches, "cache"))
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.join(caches, "inductor"))
+    os.environ.setdefault("TORCHINDUCTOR_USE_EXPERIMENTAL_BENCHMARKER", "0")  # so that it times with do_bench too
+    after_import("triton.testing", _shorten_benchmarks)
+
+
+def _shorten_benchmarks(testing: ModuleType) -> None:
+    """Autotuners repeat a kernel for 125 ms of the device's time, which would take the simulator minutes."""
+    if do_bench := vars(testing).get("do_bench"):
+
+        @functools.wraps(do_bench)
+        def briefly(fn: object, warmup: object = 0, rep: object = 0, *more: object, **options: object) -> object:
+            return do_bench(fn, 0, 0, *more, **options)
+
+        vars(testing)["do_bench"] = briefly
 
 
 def _prepare_numba(driver: ModuleType) -> None:
