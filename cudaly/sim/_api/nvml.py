@@ -10,7 +10,7 @@ from ctypes import c_uint
 from cudaly.sim._api.devices import MIG_NAME, NAME, mig_uuid
 from cudaly.sim._base.status import DriverError
 from cudaly.sim._state.driver import Driver
-from cudaly.sim._streams.objects import Context, Device, uuid_of
+from cudaly.sim._streams.objects import Context, Device, pci_bus_of, uuid_of
 
 UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NOT_FOUND, INSUFFICIENT_SIZE, VERSION_MISMATCH = 1, 2, 3, 6, 7, 25
 
@@ -66,6 +66,13 @@ class Nvml:
         _require(text != 0)
         _require(ctypes.string_at(text) in self._uuids, NOT_FOUND)
         _write(out, "P", _FIRST_HANDLE + self._uuids.index(ctypes.string_at(text)))
+
+    def by_pci_bus_id(self, text: int, out: int) -> None:
+        _require(text != 0)
+        buses = [b"%02X" % pci_bus_of(slot) for slot in range(self._driver.settings.devices)]
+        bus = ctypes.string_at(text).upper().rpartition(b":")[0].rpartition(b":")[2]
+        _require(bus in buses, NOT_FOUND)
+        _write(out, "P", _FIRST_HANDLE + buses.index(bus))
 
 
 class _Gpu:
@@ -129,6 +136,7 @@ _OF_THE_MACHINE: dict[str, Callable[[Nvml, int, int], None]] = {
     "nvmlDeviceGetCount": Nvml.count,
     "nvmlDeviceGetHandleByIndex": Nvml.by_index,
     "nvmlDeviceGetHandleByUUID": Nvml.by_uuid,
+    "nvmlDeviceGetHandleByPciBusId": Nvml.by_pci_bus_id,
 }
 _OF_A_GPU: dict[str, Callable[[_Gpu, int, int], None]] = {
     "nvmlDeviceGetName": _Gpu.name,

@@ -35,7 +35,8 @@ def user_site() -> Site:
 
 def _innermost(frame: FrameType | None) -> Site | None:
     while frame is not None:
-        if _is_users(file := frame.f_code.co_filename):
+        file = frame.f_code.co_filename
+        if _is_users(file) and (file != "<string>" or "__name__" in frame.f_globals):  # not a library's `exec`
             return Site(file, frame.f_lineno or 0)
         frame = frame.f_back
     return None

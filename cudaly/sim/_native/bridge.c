@@ -150,13 +150,13 @@ static int answer_with_gil(int row, int per_thread, int count, const word *words
   return status;
 }
 
-/* For torch's runtime. */
+/* For torch's runtime: those that could have changed the current context. */
 static __thread word calls_of_this_thread;
 EXPORT word cudaly_sim_calls_of_this_thread(void) { return calls_of_this_thread; }
 EXPORT int cudaly_sim_has_runtime;
 
 int answer(int row, int per_thread, int count, const word *words) {
-  calls_of_this_thread++;
+  calls_of_this_thread += !is_context_query(row);
   if (!dispatch) return NOT_INITIALIZED;
   /* As torch frees its last tensors it asks which contexts there are, and aborts if that fails. */
   if (!Py_IsInitialized()) return cudaly_sim_has_runtime && is_context_query(row) ? 0 : DEINITIALIZED;

@@ -5,7 +5,7 @@
 #define EXPORT __attribute__((visibility("default")))
 
 typedef uint64_t word;
-enum { NVML_ROW = -1, DRIVER_NOT_LOADED = 9 };
+enum { NVML_ROW = -1, NOT_SUPPORTED = 3, DRIVER_NOT_LOADED = 9 };
 
 EXPORT int (*cudaly_sim_bridge)(int row, int per_thread, int count, const word *words);
 
@@ -25,6 +25,7 @@ TAKES_0(nvmlShutdown, )
 TAKES_1(nvmlDeviceGetCount, _v2)
 TAKES_2(nvmlDeviceGetHandleByIndex, _v2)
 TAKES_2(nvmlDeviceGetHandleByUUID, )
+TAKES_2(nvmlDeviceGetHandleByPciBusId, _v2)
 TAKES_3(nvmlDeviceGetName, )
 TAKES_3(nvmlDeviceGetUUID, )
 TAKES_3(nvmlDeviceGetClockInfo, )
@@ -38,5 +39,19 @@ TAKES_2(nvmlDeviceGetMemoryInfo, )
 
 /* Its structure differs from that of the first version, which the third word tells Python. */
 EXPORT int nvmlDeviceGetMemoryInfo_v2(word a, word b) { return ask("nvmlDeviceGetMemoryInfo", a, b, 1); }
+
+/* torch looks these up when it runs out of memory. It then lists the processes, in the first version's structure. */
+#define LACKS(name) EXPORT int name(void) { return NOT_SUPPORTED; }
+LACKS(nvmlDeviceGetGpuFabricInfoV)
+LACKS(nvmlDeviceGetNvLinkRemoteDeviceType)
+LACKS(nvmlDeviceGetNvLinkRemotePciInfo_v2)
+LACKS(nvmlSystemGetCudaDriverVersion_v2)
+
+EXPORT int nvmlDeviceGetComputeRunningProcesses(word device, word count, word *process) {
+  word newer[3] = {0};
+  int status = ask("nvmlDeviceGetComputeRunningProcesses", device, count, (word)newer);
+  if (newer[0] && process) process[0] = newer[0], process[1] = newer[1];
+  return status;
+}
 
 EXPORT const char *nvmlErrorString(int status) { return status ? "Simulated NVML error" : "Success"; }

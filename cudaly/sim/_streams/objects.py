@@ -23,10 +23,14 @@ class Device:
     def __init__(self, ordinal: int, slot: int, memory: int) -> None:
         self.ordinal = ordinal
         self.uuid = uuid_of(slot)
-        self.pci_bus = 0x18 + 0x0B * slot
+        self.pci_bus = pci_bus_of(slot)
         self.total_memory = self.free_memory = memory
         self.primary = Context(self, flags=0)
         self.retains = 0
+
+
+def pci_bus_of(slot: int) -> int:
+    return 0x18 + 0x0B * slot
 
 
 def uuid_of(slot: int) -> bytes:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from cudaly.sim._torch.internals import Function
-from cudaly.sim._torch.tensors import CPU, Layout, Region, leaves, mapped, to_cpu
+from cudaly.sim._torch.tensors import CPU, Region, layout_of, leaves, mapped, region_of, to_cpu
 
 _FITS_ANY_DTYPE = 127
 
@@ -50,7 +50,7 @@ class Call(NamedTuple):
 
 def _detached(value: object) -> object:
     if isinstance(value, torch.Tensor):
-        return Region.of(value) if value.is_cuda else value.clone()  # a GPU would get a CPU scalar's value now
+        return region_of(value) if value.is_cuda else value.clone()  # a GPU would get a CPU scalar's value now
     return CPU if isinstance(value, torch.device) else None if isinstance(value, torch.Generator) else value
 
 
@@ -60,7 +60,7 @@ def _signature(value: object, with_floats: bool) -> Hashable:
     if isinstance(value, list):
         return tuple([_signature(each, with_floats) for each in value])
     if isinstance(value, torch.Tensor):
-        return CPU, Layout.of(value)
+        return CPU, layout_of(value)
     if isinstance(value, float) and not with_floats and abs(value) <= _FITS_ANY_DTYPE:
         return float, value < 0
     return type(value), value

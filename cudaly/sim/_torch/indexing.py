@@ -50,7 +50,8 @@ class Selection(NamedTuple):
 
     def runs(self) -> tuple[NDArray[np.int64], int]:
         """The addresses at which the touched bytes begin, and how many there are at each."""
-        shape, strides, dtype, *_ = self.region.layout
+        layout = self.region.layout
+        shape, strides, dtype = layout.shape, layout.strides, layout.dtype
         given = {name: mapped(to_cpu, self.arguments.get(name)) for name in ("indices", "index", "dim")}
         if isinstance(axis := given["dim"], int):
             given["dim"] = axis % len(shape)

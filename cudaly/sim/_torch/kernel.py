@@ -1,7 +1,6 @@
 """What stands in for the CUDA kernel of one operator."""
 
-import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import partial
 
 import torch
@@ -13,7 +12,7 @@ from cudaly.sim._torch.internals import Function, Overload
 from cudaly.sim._torch.operations import Queue, Task
 from cudaly.sim._torch.plans import Plan, try_out
 from cudaly.sim._torch.randomness import Draw
-from cudaly.sim._torch.tensors import Layout, Region, leaves, mapped
+from cudaly.sim._torch.tensors import Layout, Region, leaves, mapped, region_of
 
 _MAX_PLANS = 1024
 
@@ -80,7 +79,7 @@ class Kernel:
             self._plans[signature] = plan
         return plan
 
-    def _task(self, call: Call, results: list[Region] | None = None) -> Task:
+    def _task(self, call: Call, results: Sequence[object] = ()) -> Task:
         """The memory that a call touches."""
         name, arguments = self._schema.name, call.arguments
         written, selection = rules.written(self._schema, arguments), None
@@ -90,25 +89,20 @@ class Kernel:
             names.remove("self")
         reads = call.regions(each for each in names if each not in written)
         writes = call.regions(each for each in names if each in written)
-        return Task(self._name, reads, writes + (results or []), selection=selection)
+        return Task(
+            self._name,
+            reads,
+            writes + [region for each in results for region in leaves(each, Region)],
+            selection=selection,
+        )
 
     def _compute_later(
         self, given: dict[str, object], call: Call, device: int, draw: Draw | None, plan: Plan
     ) -> object:
         call, made, targets = self._allocate(given, call, device, plan)
-        compute = partial(self._compute, call, plan.function, targets)
-        self._queue.submit(self._task(call, list(leaves(targets, Region)))._replace(compute=compute, draw=draw), device)
+        compute = partial(_compute, call, plan.function, targets)
+        self._queue.submit(self._task(call, targets)._replace(compute=compute, draw=draw), device)
         return self._answer(given, made)
-
-    def _compute(self, call: Call, function: Function, targets: list[object], seed: int) -> None:
-        try:
-            results = call.invoke(function, call.on_cpu(seed))
-        except Warning:  # a filter raised it after the work was done; the caller had it when the call was tried out
-            if rules.written(self._schema, call.arguments) and not any(leaves(targets, Region)):
-                return
-            with warnings.catch_warnings(action="ignore"):
-                results = call.invoke(function, call.on_cpu(seed))
-        _store(targets, results)
 
     def _compute_now(self, given: dict[str, object], call: Call, device: int, draw: Draw | None) -> object:
         """The stream's earlier work has run. The results are still stored by an operation, for the race detector."""
@@ -116,7 +110,7 @@ class Kernel:
         written = list(rules.written(schema, arguments))
         for name in written:  # these can be resized, and a call that fails changes nothing
             arguments[name] = mapped(
-                lambda each: each.clone() if isinstance(each, torch.Tensor) else each, arguments[name]
+                lambda each: each.on_cpu(copy=True) if isinstance(each, Region) else each, call.arguments[name]
             )
         function = self._functions(call)[-1]
         try:
@@ -126,7 +120,7 @@ class Kernel:
             self._queue.submit(self._task(call), device)  # a race may be the cause
             raise
         call, made, targets = self._allocate(given, call, device, plan)
-        task = self._task(call, list(leaves(targets, Region)))
+        task = self._task(call, targets)
         targets += [call.arguments[name] for name in written]
         results += [arguments[name] for name in written]
         self._queue.submit(task._replace(compute=lambda seed: _store(targets, results)), device, now=True)
@@ -138,7 +132,7 @@ class Kernel:
         """The call once its arguments are resized, the new results, and where those lie."""
         if plan.resized:
             for name, index, shape in plan.resized:
-                list(leaves(given[name], torch.Tensor))[index].resize_(shape)
+                leaves(given[name], torch.Tensor)[index].resize_(shape)
             call = Call.of(given, call.positional, call.results)
         where = torch.device("cuda", device)
         made = [
@@ -151,8 +145,12 @@ class Kernel:
         return results[0] if len(results) == 1 else tuple(results) or None
 
 
+def _compute(call: Call, function: Function, targets: list[object], seed: int) -> None:
+    _store(targets, call.invoke(function, call.on_cpu(seed)))
+
+
 def _region(value: object) -> Region | None:
-    return Region.of(value) if isinstance(value, torch.Tensor) else None
+    return region_of(value) if isinstance(value, torch.Tensor) else None
 
 
 def _store(target: object, result: object) -> None:

@@ -181,7 +181,7 @@ class Queue:
                 allocation = self.driver.memory.locate(whole, may_be_pageable=False).allocation
                 if allocation is None or rights(context, allocation) < READ:
                     raise BadAddress(whole)
-                accesses += [Access(allocation, box) for box in region.boxes()]
+                accesses += [Access(allocation, box) for box in region.boxes]
         return tuple(accesses)
 
     def _report(self, box: Box, kernel: str | None = None) -> None:

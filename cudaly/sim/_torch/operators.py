@@ -17,7 +17,7 @@ _KEPT = frozenset(
     | {"_local_scalar_dense", "_fused_sdp_choice", "_use_cudnn_ctc_loss", "_use_miopen_ctc_loss", "_to_sparse"}
 )
 # These have one kernel for all devices, which goes straight to CUDA's code.
-_ALSO_REPLACED = ("convolution", "_convolution")
+_ALSO_REPLACED = ("convolution", "_convolution", "ldexp.Tensor", "ldexp_", "ldexp.out")
 
 
 def replace_kernels(queue: Queue) -> None:
@@ -74,8 +74,10 @@ class _ForEach:
 
     def __call__(self, keys: object, /, *args: object, **kwargs: object) -> object:
         with internals.PlainDispatch():
-            lists = [each for each in args if isinstance(each, list)]
-            if len({tensor.get_device() for tensor in leaves(lists, torch.Tensor)}) > 1:
+            if (
+                len({tensor.get_device() for each in leaves(list(args), list) for tensor in leaves(each, torch.Tensor)})
+                > 1
+            ):
                 return self._in_turn.call_boxed(keys, *args, **kwargs)
         return self._together(*args, **kwargs)
 

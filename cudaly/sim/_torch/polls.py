@@ -15,19 +15,10 @@ from cudaly.sim._base.status import Status
 from cudaly.sim._state.driver import Caller
 from cudaly.sim._streams.objects import Event, Operation
 
-# Without limits, a loop that polls would never end, and one that never waits would pin all the host's memory.
-MAX_REFUSALS = 1024
-MAX_NEW_PINNED_BLOCKS = 32
+MAX_REFUSALS = 1024  # for one record, or a loop that polls would never end
+MAX_AGE = 256  # in later operations of its stream, or a loop that never waits would pin all the host's memory
 
-
-class _Refusals:
-    def __init__(self, record: Operation, pinned_blocks: int) -> None:
-        self.record = record
-        self.pinned_blocks = pinned_blocks  # at the first one
-        self.count = 0
-
-
-_refusals: WeakKeyDictionary[Event, _Refusals] = WeakKeyDictionary()
+_refusals: WeakKeyDictionary[Event, tuple[Operation, int]] = WeakKeyDictionary()
 
 
 def screen(caller: Caller, handle: int) -> int:
@@ -36,15 +27,13 @@ def screen(caller: Caller, handle: int) -> int:
     event = driver.events.get(handle)
     if event is None or (record := event.record) is None or event.context.fault or driver.inherited:
         return Status.SUCCESS
-    if record.position <= driver.work_graph.known[record.stream.number] or _is_the_programs():
+    is_known = record.position <= driver.work_graph.known[record.stream.number]
+    if is_known or record.stream.length - record.position > MAX_AGE or _is_the_programs():
         return Status.SUCCESS
-    if event not in _refusals or _refusals[event].record is not record:
-        _refusals[event] = _Refusals(record, driver.memory.pinned)
-    refusals = _refusals[event]
-    refusals.count += 1
-    if refusals.count > MAX_REFUSALS or driver.memory.pinned - refusals.pinned_blocks > MAX_NEW_PINNED_BLOCKS:
-        return Status.SUCCESS
-    return Status.NOT_READY
+    refused, count = _refusals.get(event, (None, 0))
+    count = count + 1 if refused is record else 1
+    _refusals[event] = record, count
+    return Status.SUCCESS if count > MAX_REFUSALS else Status.NOT_READY
 
 
 def _is_the_programs() -> bool:

@@ -8,7 +8,7 @@ import torch
 from cudaly.sim._torch.calls import Call
 from cudaly.sim._torch.indexing import is_mask
 from cudaly.sim._torch.internals import Overload, Schema
-from cudaly.sim._torch.tensors import Region, geometry, leaves
+from cudaly.sim._torch.tensors import Region, leaves
 
 _MAY_BE_ON_CPU = frozenset({"indices", "input_lengths", "target_lengths", "scalars"})
 _TAKE_MASKS = frozenset({"index", "_index_put_impl_"})
@@ -88,7 +88,7 @@ def require_no_partial_overlap(schema: Schema, call: Call) -> None:
                 end,
                 target.layout.strides,
             )
-            if overlaps and geometry(target.layout).is_dense and geometry(other.layout).is_dense:
+            if overlaps and target.layout.is_dense and other.layout.is_dense:
                 raise RuntimeError(
                     "unsupported operation: some elements of the input tensor and the written-to tensor refer to a "
                     "single memory location. Please clone() the tensor before performing the operation."

@@ -11,7 +11,7 @@ from cudaly.sim._native.shim import SONAME
 PATH = os.path.join(os.path.dirname(__file__), "libcudaly_runtime.so.1")
 ROW = -2  # under which it calls Python through the driver's bridge
 
-_CALL_THE_DRIVER = ("libc10_cuda.so", "libtorch_cuda.so", "libtorch_python.so")
+_TORCH = ("libc10_cuda.so", "libtorch_cuda.so", "libtorch_python.so")
 
 
 @cache
@@ -29,10 +29,16 @@ def library() -> ctypes.CDLL:
 
 def release_gil_in_mutexes() -> None:
     """Call it once torch's libraries are loaded."""
-    for name in _CALL_THE_DRIVER:
-        handle = ctypes.CDLL(name, mode=os.RTLD_NOLOAD)._handle
-        if not library().cudaly_runtime_redirect_mutexes(ctypes.c_void_p(handle)):
-            raise OSError(f"{name} does not import pthread_mutex_lock, so threads could deadlock")
+    runtime, (allocator, operators, bindings) = library(), (ctypes.CDLL(each, os.RTLD_NOLOAD) for each in _TORCH)
+    usual_guard = ctypes.cast(allocator["__cxa_guard_acquire"], ctypes.c_void_p)
+    ctypes.c_void_p.in_dll(runtime, "cudaly_runtime_usual_guard").value = usual_guard.value
+    for symbol, replacement, importers in (
+        (b"pthread_mutex_lock", runtime.cudaly_runtime_lock, (allocator, operators, bindings)),
+        (b"__cxa_guard_acquire", runtime.cudaly_runtime_guard, (allocator, operators)),  # these never rely on the GIL
+    ):
+        for importer in importers:
+            if not runtime.cudaly_runtime_redirect(ctypes.c_void_p(importer._handle), symbol, replacement):
+                raise OSError(f"{importer._name} does not import {symbol.decode()}, so threads could deadlock")
 
 
 def live() -> Live:

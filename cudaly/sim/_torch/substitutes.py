@@ -12,8 +12,9 @@ def _dropout(x: Tensor, p: float, train: bool | None, *, generator: torch.Genera
     """The CPU's own would draw from the CPU's default generator."""
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p, generator=generator)
-    return x * kept * (0 if p == 1 else 1 / (1 - p)), kept
+    kept = torch.empty_like(x).bernoulli_(1 - p, generator=generator)
+    mask = kept.bool()
+    return x * kept.mul_(0 if p == 1 else 1 / (1 - p)), mask
 
 
 def _softmax(plain: Function) -> Function:

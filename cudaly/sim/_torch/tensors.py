@@ -3,9 +3,9 @@
 import ctypes
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -15,19 +15,26 @@ from cudaly.sim._torch import internals
 T = TypeVar("T")
 
 CPU = torch.device("cpu")
+_REMEMBERED = 8192
 _MAX_BOXES = 4096  # for one tensor; with more, the gaps between its elements count too
 
 
-class Layout(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]  # in elements
-    dtype: torch.dtype
-    is_conj: bool
-    is_neg: bool
+class Layout:
+    """Get one from `layout_of`, so that equal ones are mostly the same object, and quick to compare."""
 
-    @staticmethod
-    def of(tensor: torch.Tensor) -> "Layout":
-        return Layout(tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg())
+    __slots__ = ("shape", "strides", "dtype", "is_conj", "is_neg", "extent", "boxes", "is_dense")
+
+    def __init__(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, is_conj: bool, is_neg: bool
+    ) -> None:
+        self.shape = shape
+        self.strides = strides  # in elements
+        self.dtype = dtype
+        self.is_conj, self.is_neg = is_conj, is_neg
+        last = sum(stride * (size - 1) for stride, size in zip(strides, shape, strict=True))
+        self.extent: int = 0 if 0 in shape else (last + 1) * dtype.itemsize  # from the first byte to the last
+        self.boxes = _boxes(self) if self.extent else []  # its bytes, from address 0
+        self.is_dense = self.boxes == [Box(0, math.prod(shape) * dtype.itemsize)]
 
     def over(self, elements: torch.Tensor) -> torch.Tensor:
         """A view of a flat tensor."""
@@ -39,50 +46,44 @@ class Layout(NamedTuple):
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
 
 
-class Region(NamedTuple):
-    """Where a CUDA tensor lies."""
+class Region:
+    """Where a CUDA tensor lies. Get one from `region_of`: a loop meets the same few again and again."""
 
-    address: int
-    layout: Layout
+    __slots__ = ("address", "layout", "extent", "boxes", "_elements")
 
-    @staticmethod
-    def of(tensor: torch.Tensor) -> "Region":
-        return Region(tensor.data_ptr(), Layout.of(tensor))
+    def __init__(self, address: int, layout: Layout) -> None:
+        self.address = address
+        self.layout = layout
+        self.extent = layout.extent
+        self.boxes = [Box(address + offset, *sides) for offset, *sides in layout.boxes]
+        self._elements: torch.Tensor | None = None
 
-    @property
-    def extent(self) -> int:
-        return geometry(self.layout).extent
-
-    def boxes(self) -> list[Box]:
-        return [Box(self.address + offset, *sides) for offset, *sides in geometry(self.layout).boxes]
-
-    def on_cpu(self) -> torch.Tensor:
-        """A CPU tensor over the same bytes. It cannot grow, so no kernel can overrun them by resizing it."""
-        if extent := self.extent:
-            return self.layout.over(_elements(self.address, extent, self.layout.dtype))
-        return self.layout.allocate(CPU)
-
-
-@lru_cache(4096)
-def _elements(address: int, nbytes: int, dtype: torch.dtype) -> torch.Tensor:
-    return torch.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype=dtype)
+    def on_cpu(self, *, copy: bool = False) -> torch.Tensor:
+        """A CPU tensor over the same bytes, which no kernel can overrun by resizing it, or else a copy that can grow."""
+        if not self.extent:
+            return self.layout.allocate(CPU)
+        if self._elements is None:
+            memory = (ctypes.c_char * self.extent).from_address(self.address)
+            with torch.inference_mode(False):
+                self._elements = torch.frombuffer(memory, dtype=self.layout.dtype)
+        return self.layout.over(self._elements.clone() if copy else self._elements)
 
 
-class Geometry(NamedTuple):
-    extent: int  # from the first byte to the last
-    boxes: tuple[Box, ...]  # exactly its bytes, from address 0
-    is_dense: bool  # whether it has no gaps and no byte twice
+_layouts, _regions = lru_cache(_REMEMBERED)(Layout), lru_cache(_REMEMBERED)(Region)
 
 
-@lru_cache(4096)
-def geometry(layout: Layout) -> Geometry:
-    if 0 in layout.shape:
-        return Geometry(0, (), True)
+def layout_of(tensor: torch.Tensor) -> Layout:
+    return _layouts(tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg())
+
+
+def region_of(tensor: torch.Tensor) -> Region:
+    return _regions(tensor.data_ptr(), layout_of(tensor))
+
+
+def _boxes(layout: Layout) -> list[Box]:
     width = itemsize = layout.dtype.itemsize
-    steps = sorted((stride * itemsize, size) for stride, size in zip(layout.strides, layout.shape, strict=True))
-    extent = itemsize + sum(stride * (size - 1) for stride, size in steps)
     axes: list[tuple[int, int]] = []  # the size and the pitch of each that has gaps
-    for stride, size in steps:
+    for stride, size in sorted(zip((stride * itemsize for stride in layout.strides), layout.shape, strict=True)):
         if size == 1 or (not axes and stride <= width):
             width += (size - 1) * stride
         elif axes and stride == math.prod(axes[-1]):
@@ -92,23 +93,20 @@ def geometry(layout: Layout) -> Geometry:
     inner = axes[:2] if len(axes) > 1 and axes[1][1] >= math.prod(axes[0]) else axes[:1]
     outer = [range(0, size * stride, stride) for size, stride in axes[len(inner) :]]
     if math.prod(map(len, outer)) > _MAX_BOXES:
-        return Geometry(extent, (Box(0, extent),), False)
-    boxes = tuple(Box(sum(offsets), width, *itertools.chain(*inner)) for offsets in itertools.product(*outer))
-    return Geometry(extent, boxes, not axes and extent == itemsize * math.prod(layout.shape))
+        return [Box(0, layout.extent)]
+    return [Box(sum(offsets), width, *itertools.chain(*inner)) for offsets in itertools.product(*outer)]
 
 
 def mapped(function: Callable[[object], object], value: object) -> object:
     """An operator's argument or result, with a function applied to it, or to each item if it is a list."""
-    return [mapped(function, each) for each in value] if isinstance(value, list) else function(value)
+    return list(map(function, value)) if isinstance(value, list) else function(value)
 
 
-def leaves(value: object, kind: type[T]) -> Iterator[T]:
+def leaves(value: object, kind: type[T]) -> list[T]:
     """What an argument or result holds of one type."""
-    if isinstance(value, kind):
-        yield value
-    elif isinstance(value, list):
-        for each in value:
-            yield from leaves(each, kind)
+    if isinstance(value, list):
+        return [each for each in value if isinstance(each, kind)]
+    return [value] if isinstance(value, kind) else []
 
 
 def to_cpu(value: object) -> object:
