@@ -16,6 +16,7 @@ nav:
       - how-to/overlap-uploads.md
       - how-to/asyncio-server.md
       - how-to/test-in-ci.md
+      - how-to/test-pytorch.md
       - how-to/migration.md
       - how-to/other-libraries.md
       - how-to/torch.md

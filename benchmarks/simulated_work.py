@@ -12,7 +12,9 @@ from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import median
 from time import perf_counter
+from timeit import repeat, timeit
 from typing import Any
 
 import cudaly
@@ -175,6 +177,53 @@ def numba_saxpy_seconds(count: int) -> float:
     return seconds
 
 
+def torch_operator_seconds(count: int) -> float:
+    """For each sum of two tiny tensors: queuing it, checking it for races, and computing it."""
+    if (torch := simulated_torch()) is None:
+        return math.nan
+    x = torch.ones(4, device="cuda")
+
+    def add() -> None:
+        for _ in range(count):
+            total = x + x
+        if total.tolist() != [2] * 4:
+            raise RuntimeError(f"the sum is {total}")
+
+    return min(repeat(add, "gc.enable()", number=1, repeat=5)) / count
+
+
+def torch_step_ratio(steps: int) -> float:
+    """A transformer's training step on the simulator, against the same step on the CPU. They take turns."""
+    if (torch := simulated_torch()) is None:
+        return math.nan
+    nn = torch.nn
+
+    def trainer(device: str) -> Callable[[], float]:
+        layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True), 2)
+        model = nn.Sequential(nn.Embedding(1000, 256), layers, nn.Linear(256, 1000)).to(device)
+        optimizer, tokens = torch.optim.AdamW(model.parameters()), torch.randint(1000, (8, 64)).to(device)
+
+        def step() -> float:
+            optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
+            loss.backward()
+            optimizer.step()
+            return float(loss.item())
+
+        return step
+
+    on_cpu, simulated = trainer("cpu"), trainer("cuda")
+    times = [[timeit(step, "gc.enable()", number=1) for step in (simulated, on_cpu)] for _ in range(steps)]
+    return median(ours for ours, _ in times) / median(cpu for _, cpu in times)
+
+
+def simulated_torch() -> Any:
+    """torch, if its CUDA build is installed."""
+    sim.start()
+    torch = find_spec("torch") and import_module("torch")
+    return torch if torch and torch.cuda.is_available() else None
+
+
 def nvrtc_parts_when_cached(devices: int) -> float:
     """Two processes share a new cache. The first must be seen to load NVRTC, and the second is counted."""
     with tempfile.TemporaryDirectory() as cache:
@@ -193,6 +242,7 @@ WORK: dict[str, Callable[[int], float]] = {
     for work in (
         *(start_seconds, copy_seconds, later_copy_megabytes, unwritten_megabytes),
         *(saxpy_seconds, saxpy_megabytes, numba_saxpy_seconds, nvrtc_parts_when_cached),
+        *(torch_operator_seconds, torch_step_ratio),
     )
 }
 

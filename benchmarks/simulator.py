@@ -49,6 +49,20 @@ LIMITS = [
     Limit("simulator: peak memory for that saxpy", 300, "MB", lambda probe, _: probe("saxpy_megabytes", 10**6)),
     Limit("simulator: saxpy's time against numba's simulator", 1, "%", against_numba, needs="numba-cuda"),
     Limit(
+        "simulator: a tiny torch operator",
+        250,
+        "µs",
+        lambda probe, copies: 1e6 * probe("torch_operator_seconds", copies // 100),
+        needs="CUDA torch",
+    ),
+    Limit(
+        "simulator: a transformer's step against the CPU's",
+        2,
+        "times",
+        lambda probe, copies: probe("torch_step_ratio", 15 if copies == COPIES else 1),
+        needs="CUDA torch",
+    ),
+    Limit(
         "simulator: parts of NVRTC that a cached kernel loads",
         1,
         "",

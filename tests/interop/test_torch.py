@@ -1,4 +1,4 @@
-"""cudaly beside the real CUDA build of torch: on GPUs, or over the stand-in driver, as `.ci/with_torch` runs it.
+"""cudaly beside the real CUDA build of torch: on GPUs, the simulator or the stand-in driver.
 
 The stand-in runs no kernels, so tensors here are only allocated and copied.
 """
@@ -11,10 +11,8 @@ import pytest
 from support import PER_THREAD_STREAM, current_context, in_thread, run_script
 
 import cudaly
-from cudaly import Event, Stream, sim
+from cudaly import Event, Stream
 
-if sim.current() is not None:
-    pytest.skip("torch needs --gpu, on GPUs or over the stand-in driver", allow_module_level=True)
 torch = pytest.importorskip("torch")
 if not torch.cuda.is_available():
     pytest.skip("this torch cannot use CUDA", allow_module_level=True)
@@ -149,6 +147,8 @@ class TestShareStream:
     @pytest.mark.cudaly_devices(2)
     def test_no_other_device_gets_a_context(self):
         source = """
+            from cudaly import sim
+            sim.current()
             import torch, cudaly
             from support import active_devices, driver_device
 
@@ -225,6 +225,7 @@ def test_triton_takes_an_array_as_a_pointer():
     assert [mangle_type(cudaly.empty(4, dtype)) for dtype in (np.float32, np.int8)] == ["*fp32", "*i8"]
 
 
+@pytest.mark.skipif(cudaly.sim.current() is not None, reason="the simulator has no virtual memory")
 def test_arrays_from_expandable_segments():
     script = """
         import cudaly, numpy as np, pytest, torch

@@ -1,4 +1,4 @@
-"""Arrays from the allocator of the real torch. torch only copies here, so `.ci/with_torch` can use the simulator."""
+"""Arrays from the allocator of the real torch."""
 
 import numpy as np
 import pytest
@@ -104,6 +104,7 @@ def test_the_asynchronous_backend_shares_the_default_pool():
         from cudaly._driver.pointers import pool_of
         from support import call
 
+        cudaly.sim.current()  # before torch is imported
         cudaly.set_allocator("torch")
         array = cudaly.zeros(4)
         print(pool_of(array.ptr) == int(call("cuDeviceGetDefaultMemPool", 0)))

@@ -1,7 +1,4 @@
-"""cudaly does no harm to a capture of the real torch, and takes torch's tensors into its own.
-
-torch only copies here, so that `.ci/with_torch` can run these on the simulator too.
-"""
+"""cudaly does no harm to a capture of the real torch, and takes torch's tensors into its own."""
 
 import contextlib
 import gc
@@ -15,10 +12,8 @@ from numpy.testing import assert_array_equal
 from support import PATIENCE, eventually, in_thread
 
 import cudaly
-from cudaly import Stream, sim
+from cudaly import Stream
 
-if sim.current() is not None:
-    pytest.skip("torch needs --gpu", allow_module_level=True)
 torch = pytest.importorskip("torch")
 if not torch.cuda.is_available():
     pytest.skip("this torch cannot use CUDA", allow_module_level=True)

@@ -7,10 +7,7 @@ import pytest
 from interop.exchange import VALUES, ExchangeOnStreams
 
 import cudaly
-from cudaly import sim
 
-if sim.current() is not None:
-    pytest.skip("torch needs --gpu", allow_module_level=True)
 torch = pytest.importorskip("torch")
 if not torch.cuda.is_available():
     pytest.skip("this torch cannot use CUDA", allow_module_level=True)

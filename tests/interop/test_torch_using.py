@@ -1,4 +1,4 @@
-"""`using` orders the real torch's work. torch only copies here, so that `.ci/with_torch` can use the simulator."""
+"""`using` orders the real torch's work."""
 
 import asyncio
 import contextlib
@@ -10,10 +10,8 @@ from numpy.testing import assert_array_equal
 from support import PATIENCE, stalled
 
 import cudaly
-from cudaly import Stream, sim, using
+from cudaly import Stream, using
 
-if sim.current() is not None:
-    pytest.skip("torch needs --gpu", allow_module_level=True)
 torch = pytest.importorskip("torch")
 if not torch.cuda.is_available():
     pytest.skip("this torch cannot use CUDA", allow_module_level=True)
