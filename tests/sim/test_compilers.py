@@ -34,3 +34,14 @@ def test_an_action_follows_an_import_and_leaves_the_module_as_it_was(tmp_path, m
     del sys.modules["watched"]
     assert seen == [42, "at once"]
     assert type(module.__loader__) is type(module.__spec__.loader) is importlib.machinery.SourceFileLoader
+
+
+def test_a_cpu_build_of_torch_is_left_alone_in_either_order(tmp_path):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/__init__.py").touch()
+    ending = """
+print([name for name in sys.modules if "._torch." in name], "cudaly_runtime" in open("/proc/self/maps").read())
+"""
+    for steps in ("sim.start(); import torch", "import torch; sim.start()"):
+        program = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); from cudaly import sim; {steps}{ending}"
+        assert run_fresh(program) == "[] False"

@@ -1,8 +1,10 @@
 """What takes a process of its own: the order of imports, sticky faults, threads, exit and the plugin."""
 
+import re
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -24,6 +26,22 @@ def run(tmp_path, monkeypatch):
 def output(result):
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()
+
+
+def test_the_manual_s_race_is_reported_and_its_fix_holds(run):
+    page = (Path(__file__).parents[3] / "docs/how-to/test-pytorch.md").read_text()
+    program, fix = re.findall(r"```py\n(.*?)```", page, re.DOTALL)
+    raced = run(program, prefix="", command=("-m", "cudaly", "sim"))
+    assert raced.returncode == 1 and re.findall(r"py(:\d+: \S+)", raced.stderr) == re.findall(r"py(:\d+: \S+)", page)
+    fixed = program.replace("wait_stream(side)\n", f"wait_stream(side)\n{fix}")
+    assert output(run(fixed, prefix="", command=("-m", "cudaly", "sim"))) == "12.0"
+
+
+def test_a_torch_that_lacks_a_private_name_says_so_at_its_first_use_of_a_gpu(run):
+    hide = "from cudaly.sim._base.imports import after_import\n"
+    hide += "after_import('torch.cuda', lambda _: delattr(__import__('torch')._C, '_ForceDispatchKeyGuard'))\n"
+    result = run("print(torch.ones(1).item()); torch.ones(1).cuda()", prefix=hide + START)
+    assert result.stdout == "1.0\n" and "lacks what cudaly's simulator needs" in result.stderr
 
 
 def test_the_other_order_says_so(run):
