@@ -1,7 +1,9 @@
 """Runs numba-cuda's own driver tests on the simulator. Each must pass, or fail or be skipped for a known cause."""
 
-import sys
+import os
 import unittest
+
+from numba_kernels import flattened
 
 from cudaly import sim
 
@@ -14,11 +16,12 @@ FEWEST_TESTS = 240  # so that a suite which hardly loads cannot pass
 # None depends on the driver. The tests that name nvJitLink also want binaries that the wheel lacks.
 SKIPS = ("Disabled temporarily", "Requires PR", "Bad triple", "necessary binaries", "NUMBA_CUDA_TEST_BIN", "nvJitLink")
 SKIPPED_WITH_NO_REASON = "test_managed_alloc_driver_oversubscribe"
+FAULTS = "test_device_arch_specific"  # so it runs last
 KNOWN_CAUSES = {
     "test_kernel_with_buffer": "it needs CuPy",
     "test_kernel_with_strided_memory_view": "it needs CuPy",
     "test_set_registers_no_max": "PTX has no register allocation",
-    "test_device_arch_specific": "tensor maps are not simulated",
+    "test_device_arch_specific": "its kernel writes a tensor map into four bytes of shared memory",
 }
 
 
@@ -33,7 +36,8 @@ def name_of(test: unittest.TestCase) -> str:
 
 
 def main() -> None:
-    result, suite = Result(), unittest.defaultTestLoader.loadTestsFromName(SUITE)
+    tests = flattened(unittest.defaultTestLoader.loadTestsFromName(SUITE))
+    result, suite = Result(), unittest.TestSuite(sorted(tests, key=lambda test: test.id().endswith(FAULTS)))
     expected = suite.countTestCases()
     suite.run(result)
 
@@ -57,8 +61,8 @@ def main() -> None:
         faults.append(f"fewer than {FEWEST_TESTS} tests ran")
     if total - len(failed) < REQUIRED_SHARE * total:
         faults.append(f"less than {REQUIRED_SHARE:.0%} pass")
-    if faults:
-        sys.exit("FAILED: " + "; ".join(faults))
+    print("FAILED: " + "; ".join(faults) if faults else "Each failure has a known cause.", flush=True)
+    os._exit(bool(faults))  # after that fault, each of numba's finalizers would print a traceback
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ assert os.environ["TRITON_CACHE_DIR"] == "mine"
 assert "libcuda.so.1" in os.listdir(os.environ["TRITON_LIBCUDA_PATH"])
 print([name for name in ("numba", "triton") if name in sys.modules])
 """
-    assert run_fresh(program, TRITON_CACHE_DIR="mine") == "[]"
+    assert run_fresh(program, TRITON_CACHE_DIR="mine") == ["[]"]
 
 
 def test_an_action_follows_an_import_and_leaves_the_module_as_it_was(tmp_path, monkeypatch):
@@ -44,4 +44,4 @@ print([name for name in sys.modules if "._torch." in name], "cudaly_runtime" in 
 """
     for steps in ("sim.start(); import torch", "import torch; sim.start()"):
         program = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); from cudaly import sim; {steps}{ending}"
-        assert run_fresh(program) == "[] False"
+        assert run_fresh(program) == ["[] False"]

@@ -45,6 +45,7 @@ def _install(machine: Machine) -> None:
     torch.backends.cuda.enable_flash_sdp(False)
     torch.backends.cuda.enable_mem_efficient_sdp(False)
     torch.backends.mha.set_fastpath_enabled(False)
+    internals.switch_off_jit_fuser()
 
     machine._dispatcher.libraries[runtime.ROW] = polls.screen
     machine._driver.reports.advise = _advise

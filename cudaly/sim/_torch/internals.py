@@ -133,6 +133,10 @@ def waiting_frame() -> FrameType | None:
     return None
 
 
+def switch_off_jit_fuser() -> None:
+    torch._C._jit_set_texpr_fuser_enabled(False)
+
+
 def replace_sleep(sleep: Callable[[int], None]) -> None:
     torch._C._cuda_sleep = sleep
 

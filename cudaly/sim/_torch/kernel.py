@@ -87,6 +87,8 @@ class Kernel:
         if name in PICKERS and isinstance(indexed := arguments["self"], Region) and rules.has_elements(indexed):
             selection = Selection(indexed, "self" in written, PICKERS[name], arguments)
             names.remove("self")
+        elif rules.ignores_self(self._schema, arguments):
+            names.remove("self")
         reads = call.regions(each for each in names if each not in written)
         writes = call.regions(each for each in names if each in written)
         return Task(
@@ -116,8 +118,12 @@ class Kernel:
         try:
             results = call.invoke(function, arguments)
             plan = Plan.of(schema, call, function, arguments, results)
-        except Exception:
+        except Exception as error:
             self._queue.submit(self._task(call), device)  # a race may be the cause
+            if "not implemented for" in str(error):
+                error.add_note(
+                    f"cudaly's simulator computes {self._name} with the CPU's kernel, which lacks that dtype."
+                )
             raise
         call, made, targets = self._allocate(given, call, device, plan)
         task = self._task(call, targets)

@@ -89,7 +89,7 @@ class _Refusal:
     def __call__(self, /, *args: object, **kwargs: object) -> NoReturn:
         cure = ""
         if "attention" in self._name:
-            cure = " Allow scaled_dot_product_attention its math backend."
+            cure = " Leave only the math backend on, as sdpa_kernel(SDPBackend.MATH) does."
         elif "cudnn" in self._name:
             cure = " Leave torch.backends.cudnn.enabled off."
         raise NotImplementedError(

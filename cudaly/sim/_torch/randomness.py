@@ -18,18 +18,19 @@ class Draw:
     def __init__(self, generator: torch.Generator, capture: object) -> None:
         if generator.device.type != "cuda":
             raise RuntimeError(f"Expected a 'cuda' device type for generator but found '{generator.device.type}'")
-        self._generator = generator
-        self.seed = 0
-        if capture is None:
-            self.renew()
-        else:
+        with _drawing:  # in a capture the state's offset counts from the graph's start, and each replay adds it up
+            state = generator.get_state()
+            words = state.view(torch.int64)
+            self._offset: int = words.tolist()[1]
+            words[1] = self._offset + _OFFSET_STEP
+            generator.set_state(state)
+        self.seed = hash((generator.initial_seed(), self._offset))
+        if capture is not None:
+            self._generator = generator.graphsafe_get_state()  # since `generator` may be given another state
             _draws.setdefault(capture, []).append(self)
 
     def renew(self) -> None:
-        with _drawing:
-            offset = self._generator.get_offset()
-            self._generator.set_offset(offset + _OFFSET_STEP)
-        self.seed = hash((self._generator.initial_seed(), offset))
+        self.seed = hash((self._generator.initial_seed(), self._generator.get_offset() + self._offset))
 
 
 def renew_at_replays(current_capture: Callable[[], object]) -> None:

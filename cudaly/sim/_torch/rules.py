@@ -13,6 +13,7 @@ from cudaly.sim._torch.tensors import Region, leaves
 _MAY_BE_ON_CPU = frozenset({"indices", "input_lengths", "target_lengths", "scalars"})
 _TAKE_MASKS = frozenset({"index", "_index_put_impl_"})
 _READ_THEIR_STATUS = frozenset({"_linalg_eigh", "_linalg_eigvals", "_linalg_svd", "linalg_eig"})
+_SCALE_SELF = frozenset({"addbmm", "addmm", "addmv", "addr", "baddbmm"})
 _RUNNING_STATISTICS = frozenset({"running_mean", "running_var"})
 
 
@@ -49,6 +50,10 @@ def written(schema: Schema, given: Mapping[str, object]) -> Set[str]:
     if "running_mean" not in given or "backward" in schema.name:
         return names
     return names | _RUNNING_STATISTICS if given.get("training", True) else names - _RUNNING_STATISTICS
+
+
+def ignores_self(schema: Schema, given: Mapping[str, object]) -> bool:
+    return schema.name in _SCALE_SELF and given.get("beta") == 0
 
 
 def waits_for_stream(overload: Overload, schema: Schema, given: Mapping[str, Any]) -> bool:

@@ -59,7 +59,7 @@ class Region:
         self._elements: torch.Tensor | None = None
 
     def on_cpu(self, *, copy: bool = False) -> torch.Tensor:
-        """A CPU tensor over the same bytes, which no kernel can overrun by resizing it, or else a copy that can grow."""
+        """A CPU tensor over the same bytes, which no kernel can overrun by resizing it, or a copy that can grow."""
         if not self.extent:
             return self.layout.allocate(CPU)
         if self._elements is None:

@@ -226,6 +226,42 @@ def test_a_replay_draws_what_the_calls_would():
     assert [graph.replay() or drawn.tolist() for _ in range(2)] == expected
 
 
+def test_a_replay_follows_a_state_that_was_rewound_or_swapped_in_its_capture():
+    generator = torch.cuda.default_generators[0]
+    usual, other = generator.graphsafe_get_state(), generator.clone_state()
+    graph = torch.cuda.CUDAGraph()
+    graph.register_generator_state(other)
+    with torch.cuda.graph(graph):
+        start = torch.cuda.get_rng_state()
+        first = torch.rand(4, device="cuda")
+        torch.cuda.set_rng_state(start)
+        again = torch.rand(4, device="cuda")
+        generator.graphsafe_set_state(other)
+        apart = torch.rand(4, device="cuda")
+        generator.graphsafe_set_state(usual)
+    drawn = []
+    for _ in range(2):
+        other.manual_seed(5)
+        graph.replay()
+        assert torch.equal(first, again)
+        drawn.append((first.tolist(), apart.tolist()))
+    assert drawn[0][0] != drawn[1][0] and drawn[0][1] == drawn[1][1]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_traced_function_is_not_fused():
+    traced = torch.jit.trace(lambda x: (x.neg() * 2 + 5).relu(), ones(2))
+    assert [traced(ones(2)).tolist() for _ in range(3)] == [[3, 3]] * 3
+
+
+def test_a_product_with_a_beta_of_zero_does_not_read_its_first_tensor():
+    ignored, side = ones(2, 2), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        ignored.fill_(7)
+    assert torch.addmm(ignored, ones(2, 2), ones(2, 2), beta=0).tolist() == [[2, 2]] * 2
+
+
 def test_traces_name_the_operators(cudaly_machine):
     ones(2).cos()
     torch.cuda._sleep(2_000_000)
