@@ -21,6 +21,7 @@ nav:
       - how-to/other-libraries.md
       - how-to/torch.md
       - how-to/one-process-per-gpu.md
+      - how-to/share-arrays.md
       - how-to/troubleshooting.md
       - hardware.md
   - Reference:
@@ -42,6 +43,7 @@ nav:
       - api/cudaly.md
       - api/kernels.md
       - api/guards.md
+      - api/ipc.md
       - api/protocols.md
       - api/tools.md
       - api/sim.md

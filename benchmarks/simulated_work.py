@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+import multiprocessing
 import os
 import resource
 import subprocess
@@ -57,8 +58,8 @@ def boot(devices: int = 2, memory: int = 16 << 30) -> sim.Machine:
     return machine
 
 
-def resident_megabytes() -> float:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 1e6
+def resident_megabytes(process: int | str = "self") -> float:
+    return int(Path(f"/proc/{process}/statm").read_text().split()[1]) * mmap.PAGESIZE / 1e6
 
 
 class Copies:
@@ -177,6 +178,25 @@ def numba_saxpy_seconds(count: int) -> float:
     return seconds
 
 
+def channel_megabytes(batches: int) -> float:
+    """How much a sender or its receiver grows, whichever is more. It fails if either's descriptors do."""
+    os.environ["CUDALY_SIM"] = "1"
+    sys.path.append(str(Path(__file__).parents[1]))
+    receiver = import_module("benchmarks.producers").start_channel(256)
+    processes = [os.getpid(), *(child.pid or 0 for child in multiprocessing.active_children())]
+
+    def after(count: int) -> list[tuple[float, int]]:
+        for _ in range(count):
+            with receiver.take(60) as batch:
+                batch.copy()
+        return [(resident_megabytes(each), len(os.listdir(f"/proc/{each}/fd"))) for each in processes]
+
+    pairs = list(zip(after(batches * 6 // 10), after(batches), strict=True))  # the first fill the timeline
+    if any(later[1] != earlier[1] for earlier, later in pairs):
+        raise RuntimeError(f"descriptors have changed: {pairs}")
+    return max(later[0] - earlier[0] for earlier, later in pairs)
+
+
 def torch_operator_seconds(count: int) -> float:
     """For each sum of two tiny tensors: queuing it, checking it for races, and computing it."""
     if (torch := simulated_torch()) is None:
@@ -242,7 +262,7 @@ WORK: dict[str, Callable[[int], float]] = {
     for work in (
         *(start_seconds, copy_seconds, later_copy_megabytes, unwritten_megabytes),
         *(saxpy_seconds, saxpy_megabytes, numba_saxpy_seconds, nvrtc_parts_when_cached),
-        *(torch_operator_seconds, torch_step_ratio),
+        *(channel_megabytes, torch_operator_seconds, torch_step_ratio),
     )
 }
 

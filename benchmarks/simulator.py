@@ -44,6 +44,12 @@ LIMITS = [
         "MB",
         lambda probe, copies: probe("later_copy_megabytes", copies),
     ),
+    Limit(
+        "simulator: memory for 100,000 batches through a channel",
+        2,
+        "MB",
+        lambda probe, copies: probe("channel_megabytes", copies if copies == COPIES else 100),
+    ),
     Limit("simulator: memory for eight full 80 GB devices", 10, "MB", lambda probe, _: probe("unwritten_megabytes", 8)),
     Limit("simulator: saxpy over a million elements", 0.5, "s", lambda probe, _: probe("saxpy_seconds", 10**6)),
     Limit("simulator: peak memory for that saxpy", 300, "MB", lambda probe, _: probe("saxpy_megabytes", 10**6)),

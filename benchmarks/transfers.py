@@ -65,11 +65,25 @@ def pipeline(side: int) -> Work:
     return Work("pipeline", statements, {CUDALY: example, BASELINE: one_at_a_time})
 
 
+def hand_over(nbytes: int) -> Work:
+    """A worker process fills batches, and this one copies each away."""
+    start = f"import sys; sys.path.append({str(ROOT)!r}); from benchmarks import producers; size = {nbytes // 4}"
+    return Work(
+        "hand-over",
+        {CUDALY: "with receiver.take() as batch: kept.copy_from(batch)", TORCH: "kept.copy_(batches.get())"},
+        {
+            CUDALY: f"{start}; receiver, kept = producers.start_channel(size), cudaly.empty(size)",
+            TORCH: f"{start}; batches, kept = producers.start_torch_queue(size), torch.empty(size, device=device)",
+        },
+    )
+
+
 def measure_transfers(columns: Sequence[Column], *, on_gpu: bool, quick: bool) -> Section:
     """`columns` has one for each library, with cudaly's first."""
     small = quick or not on_gpu
     nbytes, side, effort = (QUICK_BYTES, QUICK_SIDE, QUICK_EFFORT) if small else (BYTES, SIDE, EFFORT)
-    results = measure([*copies(nbytes), pipeline(side)], columns, effort, other_device=0)
+    between_processes = [hand_over(nbytes // 8)] if on_gpu else []  # the stand-in shares no memory
+    results = measure([*copies(nbytes), pipeline(side), *between_processes], columns, effort, other_device=0)
     errors = [
         f"- {title} failed in {name}: {cell.error}"
         for name, cells in results.items()
@@ -84,10 +98,15 @@ def measure_transfers(columns: Sequence[Column], *, on_gpu: bool, quick: bool) -
 
     overlapped, serial = (results["pipeline"][title] for title in (columns[0].title, BASELINE.name))
     del results["pipeline"]
+    handed = {title: cell for title, cell in results.pop("hand-over").items() if not cell.error}
     head = [f"GB/s, {nbytes >> 10:,} KiB a copy", *next(iter(results.values()))]
     lines = [[name, *map(bandwidth, cells.values())] for name, cells in results.items()]
     notes = list(errors)
     if not (overlapped.error or serial.error):
         gain = serial.ratio_to(overlapped).median
         notes.append(f"- Overlap makes the pipeline {gain:.2f} times as fast, with batches of {side} by {side}.")
+    times = ", ".join(f"{title} {1e6 * statistics.median(cell.samples):,.0f} µs" for title, cell in handed.items())
+    notes.append(
+        f"- To take {nbytes >> 13:,} KiB from a worker process, by a channel or torch.multiprocessing: {times}."
+    )
     return Section("\n".join([table(head, lines, numbers=range(1, len(head))), "", *notes]), [], failed=bool(errors))

@@ -36,12 +36,15 @@ from cudaly.protocols import ArrayLike, DeviceLike, StreamLike
 if TYPE_CHECKING:
     from cudaly import errors as errors
     from cudaly import guards as guards
+    from cudaly import ipc as ipc
     from cudaly import kernels as kernels
     from cudaly import monitor as monitor
     from cudaly import nvtx as nvtx
     from cudaly import sim as sim
+    from cudaly._array.all_reduce import all_reduce
     from cudaly._array.array import DeviceArray
     from cudaly._array.creation import asarray, broadcast, empty, full, gather, ones, scatter, to_device, zeros
+    from cudaly._array.empty_async import empty_async
     from cudaly._array.from_pointer import from_pointer
     from cudaly._array.like import empty_like, full_like, ones_like, zeros_like
     from cudaly._array.pinned import mapped, pin, pinned_empty
@@ -51,11 +54,14 @@ if TYPE_CHECKING:
     from cudaly._graphs.graphed.decorator import Graphed, graphed
     from cudaly._memory.pools import MemoryPool, MemoryStats, empty_cache, memory_stats, reset_peak_memory_stats
     from cudaly._memory.sources import set_allocator
+    from cudaly._memory.tracing import Allocation, MemoryTrace, trace_memory
 else:
     # These need NumPy, which is slow to import, so they load on first use.
     _LAZY = {
+        "_array.all_reduce": "all_reduce",
         "_array.array": "DeviceArray",
         "_array.creation": "asarray broadcast empty full gather ones scatter to_device zeros",
+        "_array.empty_async": "empty_async",
         "_array.from_pointer": "from_pointer",
         "_array.like": "empty_like full_like ones_like zeros_like",
         "_array.pinned": "mapped pin pinned_empty",
@@ -65,9 +71,10 @@ else:
         "_graphs.graphed.decorator": "Graphed graphed",
         "_memory.pools": "MemoryPool MemoryStats empty_cache memory_stats reset_peak_memory_stats",
         "_memory.sources": "set_allocator",
+        "_memory.tracing": "Allocation MemoryTrace trace_memory",
     }
     # Not in `__all__`, so that `import *` does not load them.
-    _LAZY_MODULES = ("guards", "kernels", "monitor", "nvtx", "sim")
+    _LAZY_MODULES = ("guards", "ipc", "kernels", "monitor", "nvtx", "sim")
 
     def __getattr__(name: str) -> object:
         if name in _LAZY_MODULES:
@@ -119,6 +126,7 @@ __all__ = [
     "Timer",
     # Memory and arrays
     "empty",
+    "empty_async",
     "zeros",
     "ones",
     "full",
@@ -135,14 +143,18 @@ __all__ = [
     "broadcast",
     "scatter",
     "gather",
+    "all_reduce",
     "memory_stats",
     "reset_peak_memory_stats",
     "empty_cache",
+    "trace_memory",
     "DeviceArray",
     "ArrayLike",
     "set_allocator",
     "MemoryPool",
     "MemoryStats",
+    "MemoryTrace",
+    "Allocation",
     # Graphs
     "capture",
     "graphed",

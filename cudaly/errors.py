@@ -1,5 +1,13 @@
 """The exceptions that cudaly raises. Each says what was being done, to which object, and what to do next."""
 
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from cudaly._later import Device
+
 __all__ = [
     "CudaError",
     "CudaUnavailableError",
@@ -10,6 +18,7 @@ __all__ = [
     "ClosedError",
     "CaptureError",
     "CompileError",
+    "ProcessLostError",
 ]
 
 
@@ -22,10 +31,29 @@ class CudaError(RuntimeError):
     name: str
     """The driver's name for the status, such as `CUDA_ERROR_INVALID_VALUE`. With no status, the name of the class."""
 
-    def __init__(self, message: str = "", code: int | None = None, name: str | None = None) -> None:
+    _device: Device | partial[Device] | None = None  # after pickling, what looks it up by its UUID
+
+    def __init__(
+        self, message: str = "", code: int | None = None, name: str | None = None, device: Device | None = None
+    ) -> None:
         super().__init__(message)
         self.code = code
         self.name = name or type(self).__name__
+        self._device = device
+
+    @property
+    def device(self) -> Device | None:
+        """The GPU on which it went wrong, or `None` if it concerns no one GPU that this process can see."""
+        try:
+            return self._device() if isinstance(self._device, partial) else self._device
+        except CudaError:
+            return None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A `Device` could be loaded only where it is visible, and would start the driver there."""
+        device = self._device
+        lookup = device if device is None or isinstance(device, partial) else partial(type(device), device.uuid)
+        return type(self), self.args, vars(self) | {"_device": lookup}
 
 
 class CudaUnavailableError(CudaError):
@@ -58,3 +86,7 @@ class CaptureError(CudaError):
 
 class CompileError(CudaError):
     """A kernel did not compile or load, or differs from its declaration."""
+
+
+class ProcessLostError(CudaError):
+    """A process at one end of a channel of `cudaly.ipc` ended without closing it."""

@@ -17,6 +17,7 @@ _MARKERS = (
     "cudaly_devices(n): skip the test unless there are at least n devices, simulated or real",
     "cudaly_hardware: skip the test unless it runs on a real GPU",
     "cudaly_expect(*kinds, strict=True): the test causes these kinds of problem, such as 'race', or a 'leak'",
+    "cudaly_keeps(*modules): what code in these modules or packages makes and keeps is no leak",
     "cudaly_isolated(**settings): run the test in a fresh process, with these settings of cudaly.sim.start",
 )
 _STARTED = pytest.StashKey[bool]()
@@ -29,6 +30,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     purpose = "treat every graphed function as if it had verify=True"
     parser.getgroup("cudaly").addoption("--cudaly-verify", action="store_true", help=purpose)
     parser.addini("cudaly_verify", purpose, type="bool", default=False)
+    parser.addini("cudaly_keeps", "modules or packages that may keep what they make, in every test", type="args")
 
 
 @pytest.hookimpl(tryfirst=True)

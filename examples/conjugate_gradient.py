@@ -1,10 +1,13 @@
-"""Solves Poisson's equation on a square by conjugate gradients, with no step that waits for the GPU.
+"""Solves Poisson's equation on a square by conjugate gradients, on all GPUs, with no step that waits for one.
 
-The stencil's weights are in constant memory, and the grid's geometry is a struct. The search direction has a border of
-zeros for the stencil, so the other kernels take its interior as a strided view. The sums stay on the device.
+Each device has some of the rows. Its part of the search direction has a border for the stencil, which holds zeros or
+its neighbours' edge rows, so the other kernels take the interior as a strided view. `all_reduce` adds up the inner
+products, which stay on the devices. The stencil's weights are in constant memory, and the geometry is a struct.
 
-Every device solves it. With no GPU: CUDALY_SIM=2 python examples/conjugate_gradient.py
+It needs NVRTC. With no GPU: CUDALY_SIM=4 python examples/conjugate_gradient.py
 """
+
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,14 +19,14 @@ SOURCE = """
 #include <cudaly/strided.cuh>
 using cudaly::Strided;
 
-struct Grid { int side; double spacing; };
+struct Grid { int rows, side; double spacing; };
 __constant__ double stencil[3][3];
 
 __device__ int thread() { return blockIdx.x * blockDim.x + threadIdx.x; }
 
 __global__ void laplacian(Grid grid, const double* bordered, double* out) {
   int row = thread() / grid.side, column = thread() % grid.side;
-  if (row >= grid.side) return;
+  if (row >= grid.rows) return;
   double sum = 0;
   for (int i = 0; i < 3; ++i)
     for (int j = 0; j < 3; ++j) sum += stencil[i][j] * bordered[(row + i) * (grid.side + 2) + column + j];
@@ -45,12 +48,14 @@ __global__ void add(Strided<double, 2> out, Strided<const double, 2> x, double s
 }
 """
 F = np.float64
-SIDE, STEPS = 12, 45
+Arrays = list[cudaly.DeviceArray[F]]  # one on each device
+SIDE, STEPS = 8, 24
 STENCIL = np.array([[0, -1, 0], [-1, 4, -1], [0, -1, 0]], F)
 
 
 @struct
 class Grid:
+    rows: i32
     side: i32
     spacing: f64
 
@@ -67,37 +72,54 @@ def dot(x: StridedIn[F], y: StridedIn[F], total: Out[F]) -> None: ...
 def add(out: StridedOut[F], x: StridedIn[F], sign: f64, top: In[F], bottom: In[F], y: StridedIn[F]) -> None: ...
 
 
-def solve(grid: Grid, load: NDArray[F]) -> NDArray[F]:
-    def inner(x: cudaly.DeviceArray[F], y: cudaly.DeviceArray[F]) -> cudaly.DeviceArray[F]:
-        total = cudaly.zeros(1, F)
-        dot.over(load.size)(x, y, total)
-        return total
+def inner(xs: Arrays, ys: Arrays) -> Arrays:
+    totals = [cudaly.zeros(1, F, device=x.device) for x in xs]
+    for x, y, total in zip(xs, ys, totals, strict=True):
+        dot.over(x.size)(x, y, total)
+    cudaly.all_reduce(totals)
+    return totals
 
-    laplacian.variable("stencil", F).copy_from(STENCIL.ravel())
-    solution, image, residual = cudaly.zeros(load.shape, F), cudaly.empty(load.shape, F), cudaly.to_device(load)
-    bordered = cudaly.zeros((grid.side + 2, grid.side + 2), F)
-    direction = bordered[1:-1, 1:-1]
-    direction.copy_from(residual)
-    update, norm = add.over(load.size), inner(residual, residual)
+
+def update(outs: Arrays, xs: Arrays, sign: float, tops: Arrays, bottoms: Arrays, ys: Arrays) -> None:
+    for out, x, top, bottom, y in zip(outs, xs, tops, bottoms, ys, strict=True):
+        add.over(out.size)(out, x, sign, top, bottom, y)
+
+
+def apply_stencil(bordered: Arrays, images: Arrays) -> None:
+    for upper, lower in pairwise(bordered):
+        upper[-1].copy_from(lower[1])
+        lower[0].copy_from(upper[-2])
+    for part, image in zip(bordered, images, strict=True):
+        laplacian.over(image.size)(Grid(len(image), SIDE, 1 / (SIDE + 1)), part, image)
+
+
+def solve(residual: Arrays) -> Arrays:
+    solution, image = [cudaly.zeros_like(part) for part in residual], [cudaly.empty_like(part) for part in residual]
+    bordered = [cudaly.zeros((len(part) + 2, SIDE + 2), F, device=part.device) for part in residual]
+    direction = [part[1:-1, 1:-1] for part in bordered]
+    for target, part in zip(direction, residual, strict=True):
+        target.copy_from(part)
+        laplacian.variable("stencil", F, part.device).copy_from(STENCIL.ravel())
+    norm = inner(residual, residual)
     for _ in range(STEPS):
-        laplacian.over(load.size)(grid, bordered, image)
+        apply_stencil(bordered, image)
         curvature = inner(direction, image)
         update(solution, solution, 1, norm, curvature, direction)
         update(residual, residual, -1, norm, curvature, image)
         previous, norm = norm, inner(residual, residual)
         update(direction, residual, 1, norm, previous, direction)
-    return solution.to_numpy()
+    return solution
 
 
 def main() -> None:
-    grid, load = Grid(SIDE, 1 / (SIDE + 1)), np.random.default_rng(0).random((SIDE, SIDE))
+    load = np.random.default_rng(0).random((SIDE, SIDE))
+    solution = solve(cudaly.scatter(load, cudaly.devices()[:SIDE]))
+
     line = (2 * np.eye(SIDE) - np.eye(SIDE, k=1) - np.eye(SIDE, k=-1)) * (SIDE + 1) ** 2
-    matrix = np.kron(line, np.eye(SIDE)) + np.kron(np.eye(SIDE), line)
-    expected = np.linalg.solve(matrix, load.ravel()).reshape(load.shape)
-    for device in cudaly.devices():
-        with device:
-            np.testing.assert_allclose(solve(grid, load), expected, rtol=1e-8)
-        print(f"{device}: {STEPS} steps agree with NumPy's direct solution")
+    expected = np.linalg.solve(np.kron(line, np.eye(SIDE)) + np.kron(np.eye(SIDE), line), load.ravel())
+    np.testing.assert_allclose(cudaly.gather(solution, 0).to_numpy().ravel(), expected, rtol=1e-6)
+    for part in solution:
+        print(f"{part.device}: after {STEPS} steps, {len(part)} rows agree with NumPy's direct solution")
 
 
 if __name__ == "__main__":

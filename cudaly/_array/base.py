@@ -141,7 +141,9 @@ class ArrayBase(DeviceBound):
 
     def close(self) -> None:
         """Release the memory. It is reused once no other view of it is left and all work on it has finished."""
-        self._view = None
+        view, self._view = self._view, None
+        if view is not None and view.memory.record is not None:
+            view.memory.record.let_go(self)
 
     def __getitem__(
         self, key: SupportsIndex | slice | EllipsisType | tuple[SupportsIndex | slice | EllipsisType | None, ...] | None
@@ -183,6 +185,8 @@ def wrap(kind: type[Array], view: View) -> Array:
     array = cpython.blank(kind)
     array._view = view
     array._context = view.memory.context
+    if view.memory.record is not None:
+        view.memory.record.hold(array, "array")
     return array
 
 

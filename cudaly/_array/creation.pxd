@@ -12,4 +12,4 @@ from cudaly._memory.pool_handle cimport PoolHandle, default_pool
 
 cdef inline View _allocate(shape, dtype, device, stream, pool)
 @cython.locals(pool_handle=PoolHandle, handle=StreamHandle, context=Context)
-cdef View _allocate_at(shape, ElementType element, device, stream, pool)
+cpdef tuple placement(device, stream, pool)

@@ -17,14 +17,15 @@ from cudaly._array.base import ArrayBase, view_of, wrap
 from cudaly._array.interop import host_arrays, importing
 from cudaly._array.transfer import fill, host_copy, values
 from cudaly._array.views import dtypes
-from cudaly._array.views.view import ElementType, View, allocate_view, element_type
+from cudaly._array.views.view import View, allocate_view, element_type
 from cudaly._core.contexts import scope
 from cudaly._core.contexts.context import Context
 from cudaly._core.devices.device import named_device
 from cudaly._core.streams.stream import as_stream
 from cudaly._core.streams.streamlike import current_handle, handle_of, resolve_stream
 from cudaly._core.support.arguments import short_repr
-from cudaly._memory.pool_handle import default_pool
+from cudaly._core.sync.stream_handle import StreamHandle
+from cudaly._memory.pool_handle import PoolHandle, default_pool
 from cudaly._memory.pools import MemoryPool, open_pool
 from cudaly.errors import InvalidDeviceError
 from cudaly.protocols import ArrayLike, DeviceLike, StreamLike, SupportsDLPack
@@ -315,11 +316,15 @@ def _allocate(shape: object, dtype: object, device: object, stream: object, pool
     if device is None and pool is None:
         handle = resolve_stream(stream)
         return allocate_view(shape, element, default_pool(handle.context.index), handle)
-    return _allocate_at(shape, element, device, stream, pool)
+    source, handle = placement(device, stream, pool)
+    return allocate_view(shape, element, source, handle)
 
 
-def _allocate_at(shape: object, element: ElementType, device: object, stream: object, pool: object) -> View:
-    """Allocate where a device or a pool is named. The device, the stream and the pool must agree."""
+def placement(device: object, stream: object, pool: object) -> tuple[PoolHandle, StreamHandle]:
+    """Where a new array comes from, and on which stream. The device, the stream and the pool must agree."""
+    if device is None and pool is None:
+        handle = resolve_stream(stream)
+        return default_pool(handle.context.index), handle
     scope.activate()
     pool_handle = None if pool is None else open_pool(pool)
     context = pool_handle.context if device is None and pool_handle is not None else named_device(device)._context
@@ -328,7 +333,7 @@ def _allocate_at(shape: object, element: ElementType, device: object, stream: ob
         raise InvalidDeviceError(f"Cannot make an array on {context} with {handle}. Pass a stream of that device.")
     if pool_handle is not None and pool_handle.context is not context:
         raise InvalidDeviceError(f"Cannot make an array on {context} from {pool_handle}. Pass a pool of that device.")
-    return allocate_view(shape, element, default_pool(context.index) if pool_handle is None else pool_handle, handle)
+    return default_pool(context.index) if pool_handle is None else pool_handle, handle
 
 
 def _filled(

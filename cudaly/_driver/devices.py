@@ -1,5 +1,7 @@
 """Driver calls on devices and contexts that are off the hot path."""
 
+import re
+
 from cudaly._driver import loader, status
 from cudaly._driver.loader import call, cuda
 from cudaly.errors import CudaError
@@ -9,6 +11,12 @@ _TEXT_BYTES = 256
 
 def label(index: int) -> str:
     return f"cuda:{index}"
+
+
+def index_in(text: str) -> int | None:
+    """The device whose `label` ends a text."""
+    found = re.search(r"cuda:(\d+)$", text)
+    return int(found[1]) if found else None
 
 
 def name(index: int) -> str:

@@ -1,6 +1,7 @@
 """Turns a driver status into an exception that says what failed, on which object, and what to do."""
 
 import sys
+from collections.abc import Callable
 
 from cudaly.errors import (
     CaptureError,
@@ -112,8 +113,12 @@ _ACTIONS = {
     "cuLibraryGetKernel": "find",
     "cuLibraryLoadData": "load",
     "cuLibraryUnload": "unload",
+    **dict.fromkeys(("cuMemAddressReserve", "cuMemImportFromShareableHandle", "cuMemMap", "cuMemSetAccess"), "map"),
+    **dict.fromkeys(("cuMemAddressFree", "cuMemRelease", "cuMemUnmap"), "free"),
     "cuMemAlloc": "allocate memory on",
     "cuMemAllocFromPoolAsync": "allocate memory on",
+    "cuMemCreate": "allocate",
+    "cuMemExportToShareableHandle": "export",
     "cuMemFree": "free",
     "cuMemFreeAsync": "free",
     "cuMemFreeHost": "free",
@@ -136,11 +141,21 @@ _ACTIONS = {
     "cuThreadExchangeStreamCaptureMode": "set the capture mode for a call on",
 }
 
+note_device: list[Callable[[CudaError, object], None]] = []
+"""Tells an error the device of its subject, which this layer does not know."""
+
 _first_fault: str | None = None
 
 
 def failure(code: int, entry_point: str, subject: object) -> CudaError:
     """The exception for a call of `entry_point`, made for `subject`, that returned the status `code`."""
+    error = _failure(code, entry_point, subject)
+    for note in note_device:
+        note(error, subject)
+    return error
+
+
+def _failure(code: int, entry_point: str, subject: object) -> CudaError:
     global _first_fault
     name = _name(code)
     what = describe(code, entry_point, subject)

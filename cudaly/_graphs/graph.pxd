@@ -5,6 +5,7 @@ from cudaly._core.contexts.context cimport Context, DeviceBound
 from cudaly._core.devices.device cimport device_at
 from cudaly._core.contexts.handle cimport Handle
 from cudaly._core.streams.streamlike cimport resolve_stream_on
+from cudaly._core.sync.stream_handle cimport StreamHandle
 from cudaly._driver cimport calls
 from cudaly._memory cimport ordering
 
@@ -16,6 +17,8 @@ cdef class GraphExecHandle(Handle):
     cdef readonly tuple held
     cdef readonly Py_ssize_t reads
     cdef readonly bint prints
+    cdef readonly object tenant
+    cdef readonly list blocks
 
     cpdef destroy(self)
 
@@ -29,6 +32,8 @@ cdef class Graph(DeviceBound):
     cdef GraphExecHandle _check_replay(self, stream)
 
 
+cdef _launch_in_turn(GraphExecHandle executable, tenant, StreamHandle stream)
+cdef _put_back(list kept, list saved, StreamHandle stream)
 @cython.locals(graph=Graph)
 cpdef Graph unfinished_graph(Context context)
 cpdef finish_graph(Graph graph, GraphExecHandle executable)

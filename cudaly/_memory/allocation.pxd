@@ -7,12 +7,12 @@ from cudaly._core.sync.stream_handle cimport StreamHandle, default_handle
 from cudaly._core.sync.timeline cimport Timeline
 from cudaly._driver cimport calls
 from cudaly._memory cimport deferred
-from cudaly._memory.pool_handle cimport PoolHandle, own_pool
+from cudaly._memory.pool_handle cimport PoolHandle, default_pool, own_pool
 from cudaly._memory.footprint cimport extent
 from cudaly._memory.history cimport History, Use
 from cudaly._memory.memory cimport Memory
 
-cdef list _open_captures
+cdef list _open_captures, _open_traces
 
 
 cdef class Allocation(Memory):
@@ -39,7 +39,11 @@ cdef class _Unfreed(Handle):
 cpdef _free_plain(PoolHandle pool, Py_ssize_t pointer, Py_ssize_t nbytes)
 cpdef Memory allocate(PoolHandle pool, Py_ssize_t nbytes, StreamHandle stream)
 @cython.locals(allocation=Allocation)
+cpdef Memory try_to_allocate(PoolHandle pool, Py_ssize_t nbytes, StreamHandle stream)
+@cython.locals(allocation=Allocation)
 cdef inline Allocation _allocate(PoolHandle pool, Py_ssize_t nbytes, StreamHandle stream)
+@cython.locals(allocation=Allocation)
+cdef inline Allocation _blank_allocation(PoolHandle pool, Py_ssize_t nbytes)
 @cython.locals(nbytes=Py_ssize_t, timeline=Timeline)
 cdef bint _try_to_take(Allocation allocation, PoolHandle pool, StreamHandle stream) except -1
 @cython.locals(timeline=Timeline)

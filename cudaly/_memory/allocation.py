@@ -12,16 +12,17 @@ from cudaly._core.sync.stream_handle import StreamHandle, default_handle
 from cudaly._core.sync.timeline import WHOLE_CONTEXT, Timeline
 from cudaly._driver import calls, interrupts
 from cudaly._driver import memory as driver
-from cudaly._memory import deferred, pools
+from cudaly._memory import deferred, pools, tracing
 from cudaly._memory.capture import capture_for
 from cudaly._memory.footprint import extent
 from cudaly._memory.history import History, Use
 from cudaly._memory.memory import Memory
-from cudaly._memory.pool_handle import PoolHandle, own_pool
+from cudaly._memory.pool_handle import PoolHandle, default_pool, own_pool
 from cudaly._memory.torch_cache import TorchCache
 from cudaly.errors import CudaError, OutOfMemoryError
 
 _open_captures = open_captures
+_open_traces = tracing.open_traces
 
 
 class Allocation(Memory):
@@ -43,6 +44,8 @@ class Allocation(Memory):
 
     def destroy(self) -> None:
         is_unused = self._history is None and self._borrowers is None
+        if self.record is not None:
+            self.record.drop([] if is_unused else [(use.timeline, use.tick) for use in self.last_uses()])
         if not (is_unused and self._free_on(self._origin)):
             self._free_after_uses()
 
@@ -129,8 +132,16 @@ def allocate(pool: PoolHandle, nbytes: int, stream: StreamHandle) -> Memory:
     if _open_captures and nbytes:
         capture = capture_for(stream)
         if capture is not None:
+            if capture.pool is not None and pool is default_pool(capture.pool.context.index):
+                pool = capture.pool
             return capture.allocate(pool, nbytes, _allocator(pool, nbytes))
     return _allocate(pool, nbytes, stream)
+
+
+def try_to_allocate(pool: PoolHandle, nbytes: int, stream: StreamHandle) -> Memory | None:
+    """`allocate` outside a capture, if there is room now."""
+    allocation = _blank_allocation(pool, nbytes)
+    return allocation if _try_to_take(allocation, allocation.pool, stream) else None
 
 
 def _allocator(pool: PoolHandle, nbytes: int) -> Callable[[StreamHandle], Memory]:
@@ -138,6 +149,13 @@ def _allocator(pool: PoolHandle, nbytes: int) -> Callable[[StreamHandle], Memory
 
 
 def _allocate(pool: PoolHandle, nbytes: int, stream: StreamHandle) -> Allocation:
+    allocation = _blank_allocation(pool, nbytes)
+    if nbytes and not _try_to_take(allocation, allocation.pool, stream):
+        _take_after_reclaiming(allocation, allocation.pool, stream)
+    return allocation
+
+
+def _blank_allocation(pool: PoolHandle, nbytes: int) -> Allocation:
     allocation = Allocation.__new__(Allocation)
     allocation.init(pool.context, nbytes)
     allocation.pool = pool
@@ -149,14 +167,12 @@ def _allocate(pool: PoolHandle, nbytes: int, stream: StreamHandle) -> Allocation
         if pool.cache is not None and default_handle(pool.context).timeline().is_captured():
             pool = allocation.pool = own_pool(pool.context.index)  # nothing can wait for the default stream now
         backlog.of(pool.context).work_off()
-    if nbytes and not _try_to_take(allocation, pool, stream):
-        _take_after_reclaiming(allocation, pool, stream)
     return allocation
 
 
 def _try_to_take(allocation: Allocation, pool: PoolHandle, stream: StreamHandle) -> bool:
     nbytes = allocation.nbytes
-    if nbytes > pool.limit - pool.usage.allocated - pool.usage.pending:
+    if nbytes > pool.room():
         return False
     pool.usage.pending += nbytes  # so that threads cannot pass the limit together
     try:
@@ -185,6 +201,8 @@ def _try_to_take(allocation: Allocation, pool: PoolHandle, stream: StreamHandle)
         pool.usage.pending -= nbytes
         if allocation.owned:
             pool.count(nbytes, 0)
+    if _open_traces:
+        allocation.record = tracing.Record(nbytes, pool.context.index, allocation.value)
     return True
 
 
@@ -219,9 +237,15 @@ def _not_before(timeline: Timeline, uses: list[Use]) -> list[Use]:
 
 
 def _take_after_reclaiming(allocation: Allocation, pool: PoolHandle, stream: StreamHandle) -> None:
-    pools.reclaim(pool.context)
-    if not _try_to_take(allocation, pool, stream):
-        raise pools.out_of_memory(pool, allocation.nbytes)
+    if allocation.nbytes > pool.room():
+        pools.wait_for_room(pool, allocation.nbytes)
+        if _try_to_take(allocation, pool, stream):
+            return
+    if allocation.nbytes <= pool.room():  # so it is the device that is full
+        pools.reclaim(pool.context)
+        if _try_to_take(allocation, pool, stream):
+            return
+    raise pools.out_of_memory(pool, allocation.nbytes)
 
 
 def _after_all(uses: list[Use]) -> Timeline | None:

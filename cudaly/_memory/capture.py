@@ -13,6 +13,7 @@ each conflict between two of them into an edge of the graph.
 
 import bisect
 import contextlib
+import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -25,7 +26,9 @@ from cudaly._driver import interrupts
 from cudaly._memory.coverage import Users
 from cudaly._memory.footprint import Footprint, detached
 from cudaly._memory.memory import GraphAllocation, Memory, graph_allocation
+from cudaly._memory.pool_handle import PoolHandle
 from cudaly._memory.region import Region, region_over
+from cudaly._memory.scratch import Block, Tenant
 
 
 class Access(NamedTuple):
@@ -44,6 +47,9 @@ class _Spares:
     def __init__(self) -> None:
         self._sizes: list[int] = []
         self._by_size: dict[int, deque[Memory]] = {}
+
+    def __iter__(self) -> Iterator[Memory]:
+        return itertools.chain.from_iterable(self._by_size.values())
 
     def add(self, backing: Memory) -> None:
         if backing.nbytes not in self._by_size:
@@ -69,8 +75,10 @@ class Queued(NamedTuple):
 
 
 class MemoryCapture(Capture):
-    def __init__(self, origin: Timeline, legacy: Timeline) -> None:
+    def __init__(self, origin: Timeline, legacy: Timeline, pool: PoolHandle | None, tenant: Tenant | None) -> None:
         super().__init__(origin, legacy)
+        self.pool, self.tenant = pool, tenant  # for a graph that shares scratch memory (scratch.py)
+        self._blocks: dict[Memory, Block] = {}
         self._accesses: dict[tuple[Timeline, object], Access] = {}
         self._readers, self._writers = Users(), Users()
         self._dropped: deque[Memory] = deque()  # by finalizers, at any moment, so `allocate` sorts them
@@ -102,12 +110,20 @@ class MemoryCapture(Capture):
             while self._dropped:
                 dropped = self._dropped.popleft()
                 self._spares[self._pool_of[dropped]].add(dropped)
+            tenant = self.tenant if pool is self.pool else None
+            line = tenant and tenant.next_line()
             backing = self._spares[pool].take(nbytes)
+            if backing is None and tenant and (block := tenant.take(nbytes, line)):
+                backing, self._blocks[block.memory] = block.memory, block
             if backing is None:
                 if self._allocator is None:  # a stream outside the capture, so that the memory exists at once
                     self._allocator = create_stream(self.context, False, 0, "capture's allocations")
                 backing = allocate(self._allocator)
-                self._pool_of[backing] = pool
+            self._pool_of[backing] = pool
+            if tenant:
+                self._blocks[backing] = tenant.occupy(backing, nbytes, line)
+            if backing.record is not None:
+                backing.record.hold(self, "graph")
             if self.log is not None:
                 self.log.append(range(backing.value, backing.value + backing.nbytes))
         return graph_allocation(backing, self._take_back)
@@ -120,6 +136,16 @@ class MemoryCapture(Capture):
         """The memory that holds a range, among all that the capture has allocated or has revealed the address of."""
         known = (*self._pool_of, *self._revealed)
         return next((each for each in known if each.value <= start and end <= each.value + each.nbytes), None)
+
+    def take_blocks(self) -> list[Block]:
+        """The shared memory that a replay writes. What the capture has dropped is free for other graphs from now on."""
+        blocks, self._blocks = self._blocks, {}
+        for backing in blocks:
+            whole = Access(region_over(backing, backing.value, (backing.nbytes,), (1,), 1), True)
+            self._accesses[self._origin, whole.key()] = whole
+        for backing in (*self._dropped, *self._spares[self.pool]):
+            self._take_back(backing, False)
+        return list(blocks.values())
 
     def take_regions(self) -> tuple[list[Region], list[Region]]:
         """What a replay only reads, and what it writes. The capture then drops its references to memory."""
@@ -139,7 +165,7 @@ class MemoryCapture(Capture):
         return reads, writes
 
     def _order(self, timeline: Timeline, regions: list[Region], reads: int) -> None:
-        accesses = [Access(_of_backing(region), at >= reads) for at, region in enumerate(regions) if region.size]
+        accesses = [Access(self._of_backing(region), at >= reads) for at, region in enumerate(regions) if region.size]
         conflicts = {
             other: None
             for access in accesses
@@ -154,9 +180,18 @@ class MemoryCapture(Capture):
                 (self._writers if access.writes else self._readers).add(access.region, timeline)
                 self._accesses[key] = access
 
-    def _take_back(self, backing: Memory) -> None:
+    def _of_backing(self, region: Region) -> Region:
+        """The same bytes without their `GraphAllocation`, if it is one that this capture may reuse."""
+        memory = region.memory
+        if not isinstance(memory, GraphAllocation) or memory.backing not in self._pool_of:
+            return region
+        return region_over(memory.backing, region.ptr, region.shape, region.strides, region.itemsize)
+
+    def _take_back(self, backing: Memory, is_used_outside: bool) -> None:
         if self.is_open:
             self._dropped.append(backing)
+        if self.tenant is not None and (self.is_open or not is_used_outside):  # else a replay may need those values
+            self.tenant.note_dropped(backing, is_free=not self.is_open)
 
 
 def capture_for(stream: StreamHandle) -> MemoryCapture | None:
@@ -172,14 +207,6 @@ def reveal(memory: Memory) -> None:
         capture.revealed.add(memory.value)
         if not isinstance(memory, GraphAllocation):
             capture._revealed.add(memory)
-
-
-def _of_backing(region: Region) -> Region:
-    """The same bytes without their `GraphAllocation`, which the capture must not keep from being dropped."""
-    memory = region.memory
-    if not isinstance(memory, GraphAllocation):
-        return region
-    return region_over(memory.backing, region.ptr, region.shape, region.strides, region.itemsize)
 
 
 def _uncovered(accesses: list[Access]) -> Iterator[Access]:

@@ -122,6 +122,11 @@ def collect() -> None:
                     keeper.give_up()
 
 
+def waits_for_whole(context: Context) -> bool:
+    """Whether anything is kept that only a wait for all of a context can release."""
+    return any(timeline.context is context and timeline.value == WHOLE_CONTEXT for timeline in list(_keepers))
+
+
 def waits_outside(context: Context) -> bool:
     """Whether anything is kept for a stream of another context."""
     return any(timeline.context is not context and timeline.value != WHOLE_CONTEXT for timeline in list(_keepers))

@@ -11,7 +11,8 @@ from cudaly._memory.history cimport History, Use
 cdef class Memory(Handle):
     cdef readonly Py_ssize_t nbytes
     cdef public StreamHandle producer, named_stream
-    cdef public bint is_revealed
+    cdef public bint is_revealed, is_withdrawn
+    cdef public object record
     cdef History _history
     cdef set _borrowers
 
@@ -35,6 +36,7 @@ cdef class GraphAllocation(Memory):
     cdef readonly Memory backing
     cdef object _give_back
 
+    cdef History first_history(self)
     cpdef destroy(self)
 
 

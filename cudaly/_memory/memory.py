@@ -10,6 +10,7 @@ from cudaly._core.sync.timeline import WHOLE_CONTEXT, Timeline
 from cudaly._memory import aliases, deferred
 from cudaly._memory.footprint import extent
 from cudaly._memory.history import History, Use
+from cudaly._memory.tracing import Record
 
 _MAX_CLOSED = 16
 
@@ -19,12 +20,23 @@ _whole_contexts: dict[int, Timeline] = {}
 class Memory(Handle):
     """`nbytes` from the address `value`. Each `Region` over it refers to it, so it outlives them all."""
 
-    __slots__ = ("nbytes", "producer", "named_stream", "is_revealed", "_history", "_borrowers")
+    __slots__ = (
+        "nbytes",
+        "producer",
+        "named_stream",
+        "is_revealed",
+        "is_withdrawn",
+        "record",
+        "_history",
+        "_borrowers",
+    )
 
     nbytes: int
     producer: StreamHandle | None  # another library's stream, which waits for each of our operations on this memory
     named_stream: StreamHandle | None  # an export has named it, so it must live as long as the memory
     is_revealed: bool  # the user has read an address in it, so its history is shared
+    is_withdrawn: bool  # another process has it now, so all use is refused
+    record: Record | None  # if it was allocated under `trace_memory`
     _history: History | None
     _borrowers: set[Timeline] | None
 
@@ -32,8 +44,8 @@ class Memory(Handle):
         self.prepare(context)
         self.nbytes = nbytes
         if not cpython.fields_start_as_none():
-            self.producer = self.named_stream = self._history = self._borrowers = None
-            self.is_revealed = False
+            self.producer = self.named_stream = self.record = self._history = self._borrowers = None
+            self.is_revealed = self.is_withdrawn = False
 
     def history(self) -> History:
         if self._history is None:
@@ -83,6 +95,11 @@ class Memory(Handle):
             uses.append(Use(extent(start, end), True, timeline, timeline.worked))
         return uses
 
+    def withdraw(self) -> None:
+        """Refuse further work, until `is_withdrawn` is cleared. The caller has its `last_uses`."""
+        self.is_withdrawn, self._borrowers = True, None
+        self.history().sole = None  # only the slow path of ordering looks
+
     def keep_through(self, uses: list[Use], thing: object) -> None:
         """Keep `thing` alive until all of `uses` have finished."""
         for use in uses:
@@ -114,22 +131,25 @@ class GraphAllocation(Memory):
     __slots__ = ("backing", "_give_back")
 
     backing: Memory
-    _give_back: Callable[[Memory], None]
+    _give_back: Callable[[Memory, bool], None]  # also told whether anything but captured work has used it
+
+    def first_history(self) -> History:
+        return self.backing.history()
 
     def lend(self, stream: StreamHandle | None) -> None:
         self.backing.lend(stream)
 
     def destroy(self) -> None:
         self.value = 0  # first, so that Ctrl-C can at worst keep the memory from being reused
-        self._give_back(self.backing)
+        self._give_back(self.backing, self._history is not None)
 
 
-def graph_allocation(backing: Memory, give_back: Callable[[Memory], None]) -> Memory:
+def graph_allocation(backing: Memory, give_back: Callable[[Memory, bool], None]) -> Memory:
     held = GraphAllocation.__new__(GraphAllocation)
     held.init(backing.context, backing.nbytes)
     held.backing = backing
     held._give_back = give_back
-    held._history = backing.history()
+    held.record = backing.record
     held.own(backing.value)
     return held
 

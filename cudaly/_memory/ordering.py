@@ -24,10 +24,12 @@ from cudaly._memory.capture import MemoryCapture, capture_for
 from cudaly._memory.footprint import detached, overlap
 from cudaly._memory.history import History, Use, pause_for_claim
 from cudaly._memory.region import Region
+from cudaly.errors import ClosedError
 
 _SAME_CONTEXT = -1  # from `calls.enter`, if it has switched nothing
 _CAPTURED = -3  # from `begin`, in place of a context
 _NO_REGIONS: list[Region] = []
+_WITHDRAWN = "This array is in a channel's slot, whose `with` statement has ended. Copy it inside that statement."
 
 _open_captures = open_captures
 _open_operations: list["OpenOperation"] = []
@@ -157,6 +159,8 @@ def begin(stream: StreamHandle, regions: list[Region], reads: int) -> int:
                 history = _history_of(region)
                 if history.sole is timeline:
                     continue
+                if region.memory.is_withdrawn:
+                    raise ClosedError(_WITHDRAWN)
                 foreign = history.order(region, position >= reads, stream, timeline)
                 if foreign is not None:
                     _pass_on(foreign, regions[reads:], timeline)

@@ -7,14 +7,15 @@ That goes for the device's default pool too while arrays come from it, and other
 """
 
 from cudaly._core.contexts.context import Context, ContextGuard
-from cudaly._core.devices.device import peer_links
+from cudaly._core.devices.device import device_at, peer_links
 from cudaly._core.sync.capture import capture_error, current_capture
+from cudaly._core.sync.clock import has_faulted
 from cudaly._core.sync.stream_handle import StreamHandle
 from cudaly._driver import devices, memory, pointers, status
 from cudaly._memory.ordering import Operation
 from cudaly._memory.pool_handle import pools
 from cudaly._memory.region import Region
-from cudaly.errors import CudaError
+from cudaly.errors import CudaError, FatalDeviceError
 
 _paths: dict[tuple[Context, Context], bool] = {}
 
@@ -29,11 +30,18 @@ def copy(stream: StreamHandle, target: Region, source: Region) -> None:
     if is_captured and not is_plain:
         reason = "another library's pool holds the array" if has_path else "they have no direct link"
         raise capture_error(f"A copy from {origin} to {to}, where {reason},", "Copy outside the capture.")
-    with Operation(stream, reads=[source], writes=[target]):
-        if is_plain:
-            memory.copy(stream, target.start, source.start, source.nbytes, stream.value)
-        else:
-            memory.copy_peer(stream, target.start, to.handle, source.start, origin.handle, source.nbytes, stream.value)
+    try:
+        with Operation(stream, reads=[source], writes=[target]):
+            if is_plain:
+                memory.copy(stream, target.start, source.start, source.nbytes, stream.value)
+            else:
+                memory.copy_peer(
+                    stream, target.start, to.handle, source.start, origin.handle, source.nbytes, stream.value
+                )
+    except FatalDeviceError as error:
+        if not has_faulted(stream.context) and has_faulted(remote.memory.context):  # the call reports either's fault
+            error._device = device_at(remote.memory.context.index)
+        raise
 
 
 def kernels_can_reach(region: Region, user: Context) -> bool:
@@ -42,7 +50,7 @@ def kernels_can_reach(region: Region, user: Context) -> bool:
         return False
     with ContextGuard(user):
         pool = pointers.pool_of(region.start) if region.size else 0
-        return memory.pool_is_open_to(region.memory, pool, user.index) if pool else not _is_expandable(region)
+        return memory.pool_is_open_to(region.memory, pool, user.index) if pool else not _is_virtual(region)
 
 
 def _open_path(user: Context, owner: Context) -> bool:
@@ -67,17 +75,16 @@ def _is_granted(region: Region) -> bool:
     return bool(granted) and pointers.pool_of(region.start) in granted
 
 
-def _is_expandable(region: Region) -> bool:
-    """Whether memory of no pool may be in one of torch's expandable segments, which peer access does not open."""
-    uses_torch = any(pool.cache is not None for pool in pools(region.memory.context.index))
-    return uses_torch and region.size > 0 and not pointers.has_context(region.start)
+def _is_virtual(region: Region) -> bool:
+    """For memory of no pool. Peer access does not open a channel's, nor torch's expandable segments."""
+    return region.size > 0 and not pointers.has_context(region.start)
 
 
 def _reach(region: Region, user: Context, has_path: bool) -> bool:
     """Let the plain copy on a stream of `user` reach another device's memory, if that is possible."""
     pool = pointers.pool_of(region.start)
     if not pool:
-        return not _is_expandable(region)
+        return not _is_virtual(region)
     ours = [handle for handle in pools(region.memory.context.index) if handle.value == pool]
     if ours and has_path:
         ours[0].grant(user.index)

@@ -8,9 +8,10 @@ cdef list _defaults
 
 @cython.final
 cdef class PoolUsage:
-    cdef public Py_ssize_t allocated, peak, pending
+    cdef public Py_ssize_t allocated, peak, pending, peak_reserved
 
 
+@cython.final
 cdef class PoolHandle(Handle):
     cdef readonly Py_ssize_t limit
     cdef readonly PoolUsage usage, device_usage
@@ -19,7 +20,7 @@ cdef class PoolHandle(Handle):
     cdef object __weakref__
 
     cpdef destroy(self)
-    @cython.final
+    cpdef Py_ssize_t room(self) noexcept
     @cython.locals(own=PoolUsage, total=PoolUsage)
     cdef void count(self, Py_ssize_t allocated, Py_ssize_t pending) noexcept
 

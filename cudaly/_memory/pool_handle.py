@@ -10,6 +10,7 @@
 Other libraries share the default pool, so its settings and peaks are left alone, and no grant on it is ever revoked.
 """
 
+import contextlib
 import functools
 import sys
 import weakref
@@ -22,6 +23,7 @@ from cudaly._core.support import cpython
 from cudaly._core.sync import backlog
 from cudaly._driver import interrupts, memory
 from cudaly._memory.torch_cache import TorchCache
+from cudaly.errors import CudaError
 
 NO_LIMIT = sys.maxsize
 _GRANULE = 32 << 20
@@ -42,12 +44,13 @@ _live_pools: dict[int, weakref.ref["PoolHandle"]] = {}
 class PoolUsage:
     """The bytes in use, as they were requested and not as the driver rounds them."""
 
-    __slots__ = ("allocated", "peak", "pending")
+    __slots__ = ("allocated", "peak", "pending", "peak_reserved")
 
     def __init__(self) -> None:
         self.allocated = 0
         self.peak = 0
         self.pending = 0  # dropped, but not yet freed because work may still use them
+        self.peak_reserved = 0  # for a device, the most that its pools have held together, as of `note_reserved`
 
 
 class PoolHandle(Handle):
@@ -77,11 +80,23 @@ class PoolHandle(Handle):
 
     def destroy(self) -> None:
         _live_pools.pop(id(self), None)
+        with contextlib.suppress(CudaError):
+            note_reserved(self.context.index, memory.pool_reserved(self, self.value)[0])
         if self.granted:
             memory.pool_trim(self, self.value)
             backlog.everywhere.add(self.value, functools.partial(_destroy, self.context, self.value, self.granted))
         else:
             memory.pool_destroy(self, self.value)
+
+    def room(self) -> int:
+        """The bytes that its limit still allows."""
+        return self.limit - self.usage.allocated - self.usage.pending
+
+    def reserved(self) -> tuple[int, int]:
+        """The bytes that back it, now and at the peak. Of a shared source, only what cudaly has taken counts."""
+        if self.owned:
+            return memory.pool_reserved(self, self.value)
+        return self.usage.allocated + self.usage.pending, self.usage.peak
 
     def grant(self, user: int) -> None:
         """Let another device use the pool's memory directly."""
@@ -145,6 +160,14 @@ def pools(index: int | None) -> list[PoolHandle]:
     """The live pools on one device, or with `None`, on all."""
     alive = [reference() for reference in list(_live_pools.values())]
     return [pool for pool in alive if pool is not None and (index is None or index == pool.context.index)]
+
+
+def note_reserved(index: int, besides: int = 0) -> int:
+    """What a device's pools hold now. They only grow until one is trimmed or destroyed, so call it before that."""
+    usage, each = usage_of(index), [pool.reserved() for pool in pools(index)]
+    total = max(besides + sum([now for now, _ in each]), usage.allocated + usage.pending)
+    usage.peak_reserved = max([usage.peak_reserved, usage.peak, total] + [peak for _, peak in each])
+    return total
 
 
 def _make_default(index: int) -> PoolHandle:

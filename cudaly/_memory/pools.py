@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import time
@@ -16,10 +17,11 @@ from cudaly._core.sync import backlog
 from cudaly._core.sync.stream_handle import known_timelines
 from cudaly._core.sync.timeline import closed_while_freeing
 from cudaly._driver import memory, status
-from cudaly._memory import deferred, pinned_cache
-from cudaly._memory.pool_handle import NO_LIMIT, PoolHandle, PoolUsage, pools, usage_of
+from cudaly._memory import deferred, pinned_cache, tracing
+from cudaly._memory.pool_handle import NO_LIMIT, PoolHandle, note_reserved, pools, usage_of
+from cudaly._memory.scratch import Scratch
 from cudaly._memory.torch_cache import TorchCache
-from cudaly.errors import FatalDeviceError, OutOfMemoryError
+from cudaly.errors import CudaError, FatalDeviceError, OutOfMemoryError
 from cudaly.protocols import DeviceLike
 
 # A pool can release only the memory whose last use has ended. These bound the wait for that, in seconds.
@@ -50,6 +52,7 @@ class MemoryPool:
         scope.activate()
         bound = NO_LIMIT if self._limit is None else self._limit
         self._handle: PoolHandle | None = PoolHandle(self._device._context, bound, self._device.total_memory)
+        self._scratch = Scratch()
 
     @property
     def device(self) -> Device:
@@ -67,7 +70,9 @@ class MemoryPool:
     def stats(self) -> MemoryStats:
         """The memory use of this pool alone."""
         pool = open_pool(self)
-        return _stats(pool.usage, [pool])
+        usage, (now, peak) = pool.usage, pool.reserved()
+        reserved = max(now, usage.allocated + usage.pending)
+        return MemoryStats(usage.allocated, usage.peak, reserved, max(peak, usage.peak, reserved))
 
     def trim(self) -> None:
         """Release unused memory to the device. It waits briefly for queued work, as `empty_cache` does."""
@@ -102,7 +107,8 @@ def memory_stats(device: DeviceLike | None = None) -> MemoryStats:
     """The totals of all cudaly's arrays and pools on `device`, by default the current one."""
     index = as_device(device).index
     scope.activate()
-    return _stats(usage_of(index), pools(index))
+    usage, reserved = usage_of(index), note_reserved(index)
+    return MemoryStats(usage.allocated, usage.peak, reserved, usage.peak_reserved)
 
 
 def reset_peak_memory_stats(device: DeviceLike | None = None) -> None:
@@ -114,7 +120,8 @@ def reset_peak_memory_stats(device: DeviceLike | None = None) -> None:
         if pool.owned:
             with ContextGuard(pool.context):
                 memory.pool_reset_peak(pool, pool.value)
-    usage_of(index).peak = usage_of(index).allocated
+    usage = usage_of(index)
+    usage.peak, usage.peak_reserved = usage.allocated, 0
 
 
 def empty_cache(device: DeviceLike | None = None) -> None:
@@ -145,6 +152,30 @@ def open_pool(pool: object) -> PoolHandle:
     return handle
 
 
+def wait_for_room(pool: PoolHandle, nbytes: int) -> None:
+    """For a pool at its limit: wait for its dropped arrays, if those would make room. No cache is touched."""
+    if nbytes <= pool.limit:
+        gc.collect()
+    deadline = time.monotonic() + _OUT_OF_MEMORY_TIMEOUT
+    while pool.room() < nbytes <= pool.limit - pool.usage.allocated and time.monotonic() < deadline:
+        _hasten_frees(pool.context)
+        time.sleep(_RETRY_SECONDS * (pool.room() < nbytes))
+
+
+def hasten(pool: PoolHandle, nbytes: int) -> None:
+    """Make what room can be made without waiting. Other pools give up their caches only if the device lacks it."""
+    context = pool.context
+    if pool.device_usage.pending or not pool.value:
+        _hasten_frees(context)
+    others = [other for other in pools(context.index) if other.value and other is not pool]
+    if others and nbytes <= pool.room() and nbytes > _unused(pool) + device_at(context.index).memory_info().free:
+        for timeline in known_timelines():
+            if timeline.context is context and timeline.is_freeing():
+                with contextlib.suppress(CudaError):
+                    timeline.poll()
+        _release_unused(context, others)
+
+
 def reclaim(context: Context) -> None:
     """Free all that can be freed on a device whose memory has run out."""
     gc.collect()
@@ -161,19 +192,34 @@ def reclaim(context: Context) -> None:
 def out_of_memory(pool: PoolHandle, nbytes: int) -> OutOfMemoryError:
     device = device_at(pool.context.index)
     free, total = device.memory_info()
-    held = _stats(pool.device_usage, pools(device.index))
+    held = memory_stats(device)
     fix = "Drop arrays that are no longer needed, or work in smaller pieces."
     if pool.limit != NO_LIMIT:
         in_pool = pool.usage.allocated + pool.usage.pending
         fix = f"The pool holds {_amount(in_pool)} of its limit of {_amount(pool.limit)}. {fix}"
     elif pool.cache is not None:
         fix = f"torch's allocator has refused it; see torch.cuda.memory_summary(). {fix}"
+    if lines := tracing.biggest_lines(device.index):
+        fix += " These lines hold the most:" + "".join(f"\n  {line}: {_amount(size)}" for line, size in lines)
     return OutOfMemoryError(
         f"Out of memory on {device}: asked for {_amount(nbytes)}, with {_amount(free)} free of {_amount(total)} in "
         f"total. {_amount(held.reserved)} are held by cudaly, {_amount(held.allocated)} of them by arrays. {fix}",
         status.OUT_OF_MEMORY,
         "CUDA_ERROR_OUT_OF_MEMORY",
+        device,
     )
+
+
+def _hasten_frees(context: Context) -> None:
+    deferred.collect()
+    if deferred.waits_for_whole(context):
+        backlog.start_barrier(context)
+    else:
+        backlog.of(context).start()
+
+
+def _unused(pool: PoolHandle) -> int:
+    return pool.reserved()[0] - pool.usage.allocated - pool.usage.pending
 
 
 def _is_freeing(context: Context) -> bool:
@@ -187,28 +233,18 @@ def _trim(context: Context, chosen: list[PoolHandle], deadline: float) -> None:
     if not context.captures:
         backlog.settle(context, deadline)
     deferred.collect()
+    _release_unused(context, [pool for pool in chosen if pool.value])
     for pool in chosen:
-        if pool.value:
-            with ContextGuard(pool.context):
-                memory.pool_trim(pool, pool.value)
-        elif pool.cache is not None:
+        if pool.cache is not None:
             backlog.of(context).add(TorchCache, functools.partial(pool.cache.release_unused, context))
             backlog.of(context).work_off(0 if context.captures else max(deadline - time.monotonic(), 0))
 
 
-def _stats(usage: PoolUsage, chosen: list[PoolHandle]) -> MemoryStats:
-    backing = [_backing(pool) for pool in chosen]
-    reserved = max(sum(now for now, _ in backing), usage.allocated + usage.pending)
-    return MemoryStats(
-        usage.allocated, usage.peak, reserved, max(sum(peak for _, peak in backing), usage.peak, reserved)
-    )
-
-
-def _backing(pool: PoolHandle) -> tuple[int, int]:
-    """The bytes that cudaly has reserved, now and at the peak. Of a shared source, only what it has taken counts."""
-    if pool.owned:
-        return memory.pool_reserved(pool, pool.value)
-    return pool.usage.allocated + pool.usage.pending, pool.usage.peak
+def _release_unused(context: Context, chosen: list[PoolHandle]) -> None:
+    with ContextGuard(context):
+        note_reserved(context.index)
+        for pool in chosen:
+            memory.pool_trim(pool, pool.value)
 
 
 def _amount(nbytes: int) -> str:

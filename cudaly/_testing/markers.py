@@ -1,5 +1,7 @@
 """Reads the plugin's markers, and skips the tests whose needs are not met."""
 
+import os
+import sys
 from typing import NoReturn, get_args
 
 import pytest
@@ -17,6 +19,9 @@ def check_markers(item: pytest.Item) -> None:
         known = marker.args and all(kind in KINDS for kind in marker.args)
         if not known or marker.kwargs not in ({}, {"strict": True}, {"strict": False}):
             _fail_usage(marker, f"one or more of {', '.join(map(repr, KINDS))}, and optionally strict=False")
+    for marker in item.iter_markers("cudaly_keeps"):
+        if marker.kwargs or not marker.args or not all(isinstance(name, str) for name in marker.args):
+            _fail_usage(marker, "the names of one or more modules or packages")
     needed = max(map(_devices_needed, item.iter_markers("cudaly_devices")), default=0)
     for marker in item.iter_markers("cudaly_hardware"):
         if marker.args or marker.kwargs:
@@ -31,6 +36,15 @@ def expected_kinds(item: pytest.Item) -> dict[str, bool]:
     """The kinds that a test may cause, and for each whether it must. The closest marker decides."""
     markers = reversed(list(item.iter_markers("cudaly_expect")))
     return {kind: each.kwargs.get("strict", True) for each in markers for kind in each.args if kind in KINDS}
+
+
+def kept_paths(item: pytest.Item) -> tuple[str, ...]:
+    """The files and folders of the imported modules that may keep what they make."""
+    marked = [name for marker in item.iter_markers("cudaly_keeps") for name in marker.args]
+    paths = []
+    for module in map(sys.modules.get, [*item.config.getini("cudaly_keeps"), *marked]):
+        paths += [folder + os.sep for folder in getattr(module, "__path__", ())] or [getattr(module, "__file__", None)]
+    return tuple(filter(None, paths))
 
 
 def _devices_needed(marker: pytest.Mark) -> int:

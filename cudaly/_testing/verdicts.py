@@ -7,9 +7,10 @@ from collections.abc import Generator
 import pytest
 from _pytest.runner import runtestprotocol  # pytest has no public way to hold reports back
 
-from cudaly._testing.leaks import growth, left_behind
-from cudaly._testing.markers import LEAK, expected_kinds
+from cudaly._testing.leaks import describe, growth, left_behind, without
+from cudaly._testing.markers import LEAK, expected_kinds, kept_paths
 from cudaly.sim import Live, Machine, Problem
+from cudaly.sim._machine import Made
 
 _STICKY_ADVICE = (
     "left a sticky error on {devices}, and the simulated machine cannot be reset. "
@@ -20,13 +21,15 @@ _STICKY_ADVICE = (
 class _Test:
     """What is known of the test that is running."""
 
-    def __init__(self, item: pytest.Item, baseline: Live) -> None:
+    def __init__(self, item: pytest.Item, baseline: Live, known: set[int]) -> None:
         self.item = item
         self.baseline = baseline  # what exists and is not the test's own
+        self.known = known  # the same things, one by one
         self.begun = False  # its body or a function-scoped fixture
         self.ending = False
         self.passed = False  # its body and all its fixtures
         self.leaked: dict[str, int] | None = None  # None until counted
+        self.leak_report = ""
 
 
 class Watcher:
@@ -72,10 +75,10 @@ class Watcher:
             # What the last failure's traceback keeps would go during this test, and make up for a leak.
             for name in ("last_type", "last_value", "last_traceback", "last_exc"):
                 vars(sys).pop(name, None)
-            left_behind(self._machine, self._baseline_before_failure, wait=False)
+            left_behind(self._machine._in_use, self._baseline_before_failure, wait=False)
             self._baseline_before_failure = None
         self._machine._forget_repeats()  # two tests may share a faulty line
-        self._test = test = _Test(item, self._machine._in_use())
+        self._test = test = _Test(item, self._machine._in_use(), set(self._machine._made()))
         yield
         test.begun = True
 
@@ -90,6 +93,7 @@ class Watcher:
             return (yield)
         baseline = test.baseline
         before = self._machine._in_use() if test.begun else baseline
+        earlier = set(self._machine._made())
         try:
             return (yield)
         finally:
@@ -97,6 +101,7 @@ class Watcher:
                 gc.collect()  # and no wait, which would hide a race between the fixture and the test
             counts = zip(baseline, before, self._machine._in_use(), strict=True)
             test.baseline = Live(*(base + now - then for base, then, now in counts))
+            test.known |= self._machine._made().keys() - earlier
             fixturedef.addfinalizer(self._count_leaks)  # before its teardown frees things and makes up for a leak
 
     @pytest.hookimpl(wrapper=True)
@@ -131,9 +136,18 @@ class Watcher:
         if growth(test.baseline, self._machine._in_use()) and not self._machine._faulted_devices():
             _drop_references(test.item)
             if test.passed:
-                test.leaked = left_behind(self._machine, test.baseline)
+                test.leaked = left_behind(
+                    lambda: without(self._machine._in_use(), self._new(test, True)), test.baseline
+                )
+                test.leak_report = describe(test.leaked, self._new(test, False))
             else:
                 self._baseline_before_failure = test.baseline
+
+    def _new(self, test: _Test, on_purpose: bool) -> list[Made]:
+        """What the test has made and still exists: either what libraries keep on purpose, or the rest."""
+        paths = kept_paths(test.item)
+        new = [each for key, each in self._machine._made().items() if key not in test.known]
+        return [each for each in new if each.site.file.startswith(paths) == on_purpose]
 
     def _judge(self, test: _Test) -> str:
         self._machine._clear_failures()
@@ -143,11 +157,7 @@ class Watcher:
         if test.passed and test.leaked:
             found.add(LEAK)
             if LEAK not in expected:
-                amounts = ", ".join(f"{name}: {count}" for name, count in test.leaked.items())
-                complaints.append(
-                    f"leak: the test left behind {amounts}.\nThis was counted after collecting garbage and emptying "
-                    "cudaly's caches. Close or drop what the test made, or make it in a fixture of a wider scope."
-                )
+                complaints.append(test.leak_report)
         if test.passed:
             missing = [kind for kind, strict in expected.items() if strict and kind not in found]
             complaints += [f"cudaly_expect: the test caused no {kind!r}." for kind in missing]

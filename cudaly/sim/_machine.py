@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, SupportsIndex
 
-from cudaly.protocols import SupportsCudaStream
+from cudaly.protocols import DeviceLike, SupportsCudaStream
 from cudaly.sim._api.dispatch import Dispatcher, Failure
+from cudaly.sim._base.sites import Site
 from cudaly.sim._problems import Problem
 from cudaly.sim._state.driver import Caller, Driver
 from cudaly.sim._state.launches import default_step_limit
@@ -33,6 +34,14 @@ class Live(NamedTuple):
     pinned: int = 0
     modules: int = 0
     graphs: int = 0
+
+
+class Made(NamedTuple):
+    """One thing that `Live` counts."""
+
+    kind: str  # the field that counts it
+    nbytes: int  # of device memory
+    site: Site
 
 
 class Machine:
@@ -121,13 +130,23 @@ class Machine:
 
         save_trace(self.timeline(), path)
 
-    def fail(self, entry_point: str, code: SupportsIndex, *, after: int = 0, times: int = 1) -> None:
+    def fail(
+        self, entry_point: str, code: SupportsIndex, *, after: int = 0, times: int = 1, device: DeviceLike | None = None
+    ) -> None:
         """Let `after` calls of an entry point through, then make `times` calls return `code` and do nothing.
 
         A sticky code, such as 700, also faults the call's context permanently, as a bad kernel would. NVML's
         functions, such as `nvmlDeviceGetPowerUsage`, can fail too, with NVML's codes.
+
+        With `device`, only the calls on that device count: those that name it or one of its contexts, streams, events
+        or pools, and otherwise those that are made while it is current.
         """
-        failure = Failure(integer("code", code, 1, 2**31 - 1), integer("after", after, 0), integer("times", times, 1))
+        failure = Failure(
+            integer("code", code, 1, 2**31 - 1),
+            integer("after", after, 0),
+            integer("times", times, 1),
+            None if device is None else _ordinal_of(device, self._driver.settings.devices),
+        )
         name = self._plain_name(entry_point)
         self._exclusively(lambda _: self._dispatcher.add_failure(name, failure))
 
@@ -169,6 +188,22 @@ class Machine:
         """What `live` counts, less the caches of other libraries."""
         columns = zip(self.live(), *(cached() for cached in self._caches), strict=True)
         return Live(*(live - sum(cached) for live, *cached in columns))
+
+    def _made(self) -> dict[int, Made]:
+        """What exists now, by numbers that are never used again."""
+        driver = self._driver
+
+        def collect(_: Caller) -> dict[int, Made]:
+            made = {key: Made("streams", 0, each.site) for key, each in driver.streams.items()}
+            made |= {key: Made("events", 0, each.site) for key, each in driver.events.items()}
+            made |= {key: Made("graphs", 0, each.site) for key, each in (driver.graphs | driver.executables).items()}
+            made |= {key: Made("allocations", each.size, each.site) for key, each in driver.virtual.physical.items()}
+            for each in driver.memory.counted():
+                kind, nbytes = ("pinned", 0) if each.on_host else ("allocations", each.size)
+                made[each.identifier] = Made(kind, nbytes, each.site)
+            return made
+
+        return self._exclusively(collect)
 
     def _on_problem(self, listener: Callable[[Problem], None]) -> None:
         """Call `listener` with each new problem. It runs inside a driver call, so it must not make one."""
@@ -227,6 +262,14 @@ class Machine:
             hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, names, n=1))
             raise ValueError(f"{entry_point!r} is not an entry point of the simulated driver.{hint}")
         return name
+
+
+def _ordinal_of(device: object, count: int) -> int:
+    if isinstance(device, str) and (found := re.fullmatch(r"cuda:(\d+)", device)):
+        device = int(found[1])
+    elif get_device := getattr(device, "get_device", None):
+        device = get_device()
+    return integer("device", device, 0, count - 1)
 
 
 def _locate(stream: object) -> tuple[int, int | None]:

@@ -27,6 +27,7 @@ def start(
     memory_pools: bool = True,
     step_limit: int | None = None,
     mig: bool = False,
+    virtual_memory: bool = True,
 ) -> Machine:
     """Make the simulator this process's driver. Call it once, before the first driver call and before importing torch.
 
@@ -38,18 +39,18 @@ def start(
         memory_pools: Whether the GPUs have stream-ordered allocation.
         step_limit: The first value of `Machine.step_limit`, if not the default.
         mig: Whether each device is a MIG instance: half of a GPU, with a UUID of its own.
+        virtual_memory: Whether the GPUs have virtual memory management, which `cudaly.ipc` needs.
     """
     global _machine
-    for name, switch in (("peer_access", peer_access), ("memory_pools", memory_pools), ("mig", mig)):
+    switches = {"peer_access": peer_access, "memory_pools": memory_pools, "mig": mig, "virtual_memory": virtual_memory}
+    for name, switch in switches.items():
         if not isinstance(switch, bool):
             raise TypeError(f"{name} must be True or False, not {switch!r}.")
     settings = Settings(
         integer("devices", devices, 1, MAX_DEVICES),
         integer("memory", memory, 1, 1 << 48),
         _version_number(driver_version),
-        peer_access,
-        memory_pools,
-        mig,
+        **switches,
     )
     if step_limit is not None:
         step_limit = integer("step_limit", step_limit, 1)

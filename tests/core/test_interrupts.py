@@ -134,6 +134,34 @@ def replay(t):
     t.graph.replay(t.other)
 
 
+def shared_pool(t):
+    with cudaly.MemoryPool(t.device) as pool, cudaly.capture(t.stream, pool=pool) as graph:
+        cudaly.zeros(4)
+    graph.replay()
+
+
+def all_reduce(t):
+    cudaly.all_reduce([t.array, cudaly.zeros(4, device=0)])
+
+
+def tracing(t):
+    with cudaly.trace_memory():
+        cudaly.zeros(4, device=t.device)
+
+
+def publish(t):
+    with cudaly.ipc.publish(t.array) as shared:
+        shared.open()
+
+
+def channel(t):
+    sender, receiver = cudaly.ipc.channel(4, np.float32, device=t.device)
+    with sender.slot() as out:
+        out.fill(1)
+    with receiver.take():
+        pass
+
+
 def callbacks(t):
     t.stream.when_done(int).result(10)
 
@@ -142,6 +170,7 @@ OPERATIONS = [
     foreign_work,
     *(streams, events, scopes, allocation, allocation_on_two_streams, copies, uploads, downloads, pinned_arrays, pin),
     *(pools, exchange, array_interface, pointers, items, kernels, capture, replay, callbacks),
+    *(shared_pool, all_reduce, tracing, publish, channel),
 ]
 
 

@@ -225,7 +225,6 @@ def test_triton_takes_an_array_as_a_pointer():
     assert [mangle_type(cudaly.empty(4, dtype)) for dtype in (np.float32, np.int8)] == ["*fp32", "*i8"]
 
 
-@pytest.mark.skipif(cudaly.sim.current() is not None, reason="the simulator has no virtual memory")
 def test_arrays_from_expandable_segments():
     script = """
         import cudaly, numpy as np, pytest, torch

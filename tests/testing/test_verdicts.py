@@ -8,6 +8,8 @@ from testing.runs import ONE_STREAM, RACE, Run
 pytestmark = pytest.mark.usefixtures("cudaly_machine")
 
 WATCHED = """
+import library
+
 @pytest.fixture
 def tidy():
     return cudaly.Stream(), cudaly.zeros(4)
@@ -52,6 +54,11 @@ def test_other_kind(): race(); kept.append(cudaly.Stream())
 def test_unknown_kind(): pass
 
 def test_leak(): kept.append((cudaly.Stream(), cudaly.empty(8, "uint8")))
+@pytest.mark.cudaly_keeps("library")
+def test_kept_on_purpose(): library.keep()
+@pytest.mark.cudaly_keeps("library")
+def test_leak_beside_what_is_kept(): library.keep(); kept.append(cudaly.Stream())
+def test_unmarked_library(): library.keep()
 def test_leak_by_fixture(untidy): pass
 @expect("leak")
 def test_expected_leak(): kept.append(cudaly.Stream())
@@ -106,7 +113,14 @@ WATCHED_OUTCOMES = {
     "test_optional_race": ("passed",),
     "test_other_kind": ("failed", RACE),
     "test_unknown_kind": ("error", "one or more of 'race', .*'leak'.* not \\('rase'\\)"),
-    "test_leak": ("failed", "streams: 1, .*allocations: 1, nbytes: "),
+    "test_leak": (
+        "failed",
+        "streams: 1, .*allocations: 1, nbytes: ",
+        r"\.py:(\d+): allocations: 1, nbytes: 8.*\.py:\1: streams: 1",
+    ),
+    "test_kept_on_purpose": ("passed",),
+    "test_leak_beside_what_is_kept": ("failed", ONE_STREAM + r"\s+\S+test_\w+\.py:\d+: streams: 1\s+This"),
+    "test_unmarked_library": ("failed", r"library\.py:3: allocations: 1"),
     "test_leak_by_fixture": ("failed", ONE_STREAM),
     "test_expected_leak": ("passed",),
     "test_missing_leak": ("failed", "caused no 'leak'"),
@@ -141,6 +155,7 @@ def test_each_test_answers_for_what_it_did(tmp_path):
             assert (driver.cuInit(0), driver.cuDeviceGetCount()) == ((0,), (0, 2))
             cudaly._testing.leaks.TIMEOUT = 0.01
         """,
+        "library.py": "import cudaly\ncache = []\ndef keep(): cache.append(cudaly.empty(4))",
     }
     run = Run(tmp_path, WATCHED, "--cudaly-sim=2", files=files)
     for name, expected in WATCHED_OUTCOMES.items():

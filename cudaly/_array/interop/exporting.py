@@ -22,6 +22,7 @@ from cudaly._core.sync.stream_handle import StreamHandle, default_handle
 from cudaly._core.sync.timeline import LEGACY, PER_THREAD
 from cudaly._memory import ordering
 from cudaly._memory.ordering import Operation
+from cudaly._memory.tracing import Holder
 
 INTERFACE_VERSION = 3  # of the CUDA Array Interface
 
@@ -100,7 +101,8 @@ def _export_in_place(
     tensor = Tensor(
         view.ptr if view.size else 0, (dlpack_codes.CUDA, view.context.index), element, view.shape, steps, flags
     )
-    return dlpack_abi.pack(tensor, view, version)
+    record = view.memory.record
+    return dlpack_abi.pack(tensor, view if record is None else Holder(view, "export", [record]), version)
 
 
 def _agree_on_version(max_version: object) -> tuple[int, int] | None:

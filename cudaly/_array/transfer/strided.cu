@@ -1,4 +1,4 @@
-// The kernels behind copies, fills and casts of any view. strided.py plans their work and mirrors these structures.
+// The kernels behind copies, fills, casts and `all_reduce`. strided.py plans their work and mirrors these structures.
 // After a change, run .ci/make_ptx.py. They include no header, and choose types at run time to keep the PTX small.
 
 typedef unsigned char u8;
@@ -204,3 +204,46 @@ extern "C" __global__ void __launch_bounds__(EDGE * ROWS) transpose2(const Walk 
 extern "C" __global__ void __launch_bounds__(EDGE * ROWS) transpose4(const Walk walk) { transpose<u32>(walk); }
 extern "C" __global__ void __launch_bounds__(EDGE * ROWS) transpose8(const Walk walk) { transpose<u64>(walk); }
 extern "C" __global__ void __launch_bounds__(EDGE * ROWS) transpose16(const Walk walk) { transpose<Bits>(walk); }
+
+// ---- Combining two arrays
+
+enum Operator { SUM, MIN, MAX };
+
+// A sum that is rounded twice is still the nearest, since each wider type has over twice the digits of the next.
+__device__ __noinline__ u64 combined(u64 ours, u64 theirs, int op, int kind, int size) {
+    bool is_below;
+    if (kind == BOOL) return op == MIN ? ours && theirs : ours || theirs;
+    if (kind <= UNSIGNED) {
+        if (op == SUM) return ours + theirs;
+        int spare = 64 - 8 * size;
+        is_below = kind == SIGNED ? i64(ours << spare) < i64(theirs << spare) : ours < theirs;
+    } else {
+        double a = decode_real(ours, kind, size), b = decode_real(theirs, kind, size);
+        if (op == SUM) return encode_real(a + b, float(a + b), kind, size);
+        if (a != a || b != b) return a != a ? ours : theirs;
+        is_below = a < b;
+    }
+    return is_below == (op == MIN) ? ours : theirs;
+}
+
+template <typename Word> __device__ void combine_words(u64 count, int op, int kind, u64 target, u64 source) {
+    u64 first = u64(blockIdx.x) * WORDS * THREADS + threadIdx.x;
+    Word ours[WORDS], theirs[WORDS];
+    for (int i = 0; i < WORDS; ++i)
+        if (first + i * THREADS < count) {
+            ours[i] = at<Word>(target + (first + i * THREADS) * sizeof(Word));
+            theirs[i] = at<Word>(source + (first + i * THREADS) * sizeof(Word));
+        }
+    for (int i = 0; i < WORDS; ++i)
+        if (first + i * THREADS < count)
+            at<Word>(target + (first + i * THREADS) * sizeof(Word)) = combined(ours[i], theirs[i], op, kind, sizeof(Word));
+}
+
+// Both are contiguous and real.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    combine(u64 count, int op, int kind, int size, u64 target, u64 source) {
+    if (size == 8) combine_words<u64>(count, op, kind, target, source);
+    else if (size == 4) combine_words<u32>(count, op, kind, target, source);
+    else if (size == 2) combine_words<u16>(count, op, kind, target, source);
+    else combine_words<u8>(count, op, kind, target, source);
+}

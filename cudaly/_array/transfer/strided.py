@@ -24,7 +24,8 @@ _THREADS, _WORDS_PER_THREAD = 256, 4
 _EDGE, _ROWS = 32, 4
 _KINDS = {"b": 0, "i": 1, "u": 2, "f": 3, "c": 4}
 _BFLOAT = 5
-_NAMES = ("move", *[f"transpose{size}" for size in (1, 2, 4, 8, 16)])
+OPERATORS = ("sum", "min", "max")
+_NAMES = ("move", "combine", *[f"transpose{size}" for size in (1, 2, 4, 8, 16)])
 
 _functions: dict[Context, dict[str, Function]] = {}
 
@@ -32,7 +33,7 @@ _functions: dict[Context, dict[str, Function]] = {}
 def is_ready(context: Context) -> bool:
     """Whether the kernels are loaded. If not, this arranges to load them once the device is idle, and does not wait."""
     if context not in _functions:
-        backlog.of(context).add(_load, functools.partial(_function, "move", context))
+        backlog.of(context).add(_load, functools.partial(load, context))
         if not backlog.shared_timelines(context):  # which could be busy
             backlog.of(context).start()
         return False
@@ -53,6 +54,20 @@ def cast(target: View, source: View, stream: StreamHandle) -> None:
     walk = walk_over(target, source)
     types = [number for view in (target, source) for number in (kind_of(view.dtype) or 0, view.itemsize)]
     _move(walk, types, _conjugation(target, source), target, [source], stream)
+
+
+def combine(target: View, source: View, operator: str, stream: StreamHandle) -> None:
+    """Replace each element of `target` by its sum, minimum or maximum with `source`. Both are plain and aligned."""
+    is_complex = target.dtype.kind == "c"
+    count, size = target.size << is_complex, target.itemsize >> is_complex
+    kind = _KINDS["f"] if is_complex else kind_of(target.dtype) or 0
+    words = [count, OPERATORS.index(operator), kind, size, target.ptr, source.ptr]
+    blocks = -(-count // (_THREADS * _WORDS_PER_THREAD))
+    _function("combine", stream.context).run(stream, blocks, _THREADS, words, [source], [target])
+
+
+def load(context: Context) -> None:
+    _function("move", context)
 
 
 def kind_of(dtype: np.dtype[np.generic]) -> int | None:

@@ -303,5 +303,15 @@ def _new_device(index: int) -> Device:
     return device
 
 
+def _note_device(error: CudaError, subject: object) -> None:
+    owner = subject._context if isinstance(subject, DeviceBound) else getattr(subject, "context", subject)
+    index = owner.index if isinstance(owner, Context) else driver.index_in(str(subject))
+    if index is not None and 0 <= index < len(_devices):
+        error._device = _devices[index]
+
+
 def _listing() -> str:
     return ", ".join([f"{device} ({device.name}, {device.uuid})" for device in _all()])
+
+
+status.note_device.append(_note_device)

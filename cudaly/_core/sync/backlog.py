@@ -187,6 +187,21 @@ def start_barrier(context: Context) -> None:
     of(context).start()
 
 
+def call_after_barrier(context: Context, listener: Callable[[CudaError | None], None]) -> None:
+    """Call `listener`, with `None` or the error, once all the work that a context has now has finished."""
+
+    def wait_and_call() -> None:
+        try:
+            barrier(context)
+        except CudaError as error:
+            listener(error.with_traceback(None))
+        else:
+            listener(None)
+
+    of(context).add(listener, wait_and_call)
+    of(context).start()
+
+
 def barrier(context: Context) -> None:
     """For a helper thread: wait for all work in a context, other libraries' too.
 

@@ -108,7 +108,9 @@ def has_faulted(context: Context) -> bool:
                 finally:
                     _destroy_probe(context, event)
         except FatalDeviceError as error:
-            faults.setdefault(context, (next_tick(), FatalDeviceError(str(error), error.code, error.name)))
+            faults.setdefault(
+                context, (next_tick(), FatalDeviceError(str(error), error.code, error.name, error.device))
+            )
     return context in faults
 
 
@@ -118,7 +120,8 @@ def _destroy_probe(context: Context, event: int) -> None:
 
 def lost_data(context: Context) -> FatalDeviceError:
     fault = faults[context][1]
-    return FatalDeviceError(f"This needs data that {context} may never have written. {fault}", fault.code, fault.name)
+    message = f"This needs data that {context} may never have written. {fault}"
+    return FatalDeviceError(message, fault.code, fault.name, fault.device)
 
 
 def supplies_of(context: Context) -> list[tuple[Clock, int]]:

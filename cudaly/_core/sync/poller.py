@@ -179,6 +179,15 @@ def watch(clock: object, event: EventHandle) -> None:
     _poller.add((watch, clock), lambda: event, lambda _: None)  # apart from awaits, which may end sooner
 
 
+def call_when_reached(lane: object, event: EventHandle, listener: Listener) -> None:
+    """Call `listener` on the poller's thread, with `None` or the error. It must not wait."""
+    if _poller.start():
+        _poller.add(lane, lambda: event, listener)
+    else:
+        waiting.wait(event, None, event)
+        listener(None)
+
+
 async def event_reached(event: EventHandle) -> None:
     await _reached(id(event), lambda: event)
 
@@ -187,7 +196,7 @@ async def tail_reached(stream: StreamHandle) -> None:
     await _reached(stream.timeline().clock, partial(stream.record_event, UNTIMED))
 
 
-def _running_loop() -> asyncio.AbstractEventLoop:
+def running_loop() -> asyncio.AbstractEventLoop:
     try:
         return asyncio.get_running_loop()
     except RuntimeError:
@@ -199,7 +208,7 @@ def _running_loop() -> asyncio.AbstractEventLoop:
 
 
 async def _reached(lane: object, record: Callable[[], EventHandle]) -> None:
-    loop = _running_loop()
+    loop = running_loop()
     if not _poller.start():
         await _poll_in_task(record())
         return

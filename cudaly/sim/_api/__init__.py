@@ -22,6 +22,7 @@ from cudaly.sim._api import (
     tensor_maps,
     user_objects,
     values,
+    virtual,
 )
 from cudaly.sim._api.entry import HANDLERS
 
@@ -45,4 +46,5 @@ __all__ = [
     "tensor_maps",
     "user_objects",
     "values",
+    "virtual",
 ]

@@ -1,11 +1,12 @@
 """The device attributes, by number. Sizes and limits are modelled on an H100.
 
-An attribute that is not listed is 0. That covers the optional features which the simulator leaves out, such as virtual
-memory management and clusters, so that a client which asks first does not try them.
+An attribute that is not listed is 0. That covers the optional features which the simulator leaves out, such as
+clusters, so that a client which asks first does not try them.
 """
 
 COMPUTE_CAPABILITY = (9, 0)
 PCI_BUS_ID = 33
+VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED = 102, 103
 MEMORY_POOLS_SUPPORTED = 115
 LAST = 161
 MAX_PITCH = 2**31 - 1

@@ -11,7 +11,7 @@ from cudaly.sim._api.attributes import MAX_PITCH
 from cudaly.sim._api.entry import DefaultStream, entry, read_struct
 from cudaly.sim._api.pointers import DEVICE, HOST
 from cudaly.sim._base.status import DriverError, Status, require
-from cudaly.sim._memory.memory import Pinned, Pooled, rights
+from cudaly.sim._memory.memory import Mapped, Pinned, Pooled, rights
 from cudaly.sim._memory.pools import READ, READ_WRITE
 from cudaly.sim._races.allocation import Access
 from cudaly.sim._races.box import Box
@@ -93,12 +93,14 @@ def _between(caller: Caller, target: int, to: Context, source: int, of: Context,
 
 
 def _check_rights(caller: Caller, stream: Stream, target: Access, source: Access, peer: bool) -> None:
-    """Any copy can reach another device's plain memory. Its pool memory takes a grant of access, or a peer copy."""
+    """Any copy can reach another device's plain memory. Other kinds take a grant of access, or a peer copy."""
     require(not (isinstance(target.allocation, Pinned) and target.allocation.read_only))
     for side, needed in ((target, READ_WRITE), (source, READ)):
         if isinstance(side.allocation, Pooled) and not peer:
             require(caller.current() is stream.context, Status.INVALID_CONTEXT)
             require(rights(stream.context, side.allocation) >= needed)
+        elif isinstance(side.allocation, Mapped):
+            require(rights(side.allocation.device.primary if peer else stream.context, side.allocation) >= needed)
 
 
 class _CopyWait(Wait):

@@ -82,6 +82,8 @@ def get_attribute(caller: Caller, value: c_int, which: Int, device: Device) -> N
     own = {
         attributes.PCI_BUS_ID: device.pci_bus,
         attributes.MEMORY_POOLS_SUPPORTED: caller.driver.settings.memory_pools,
+        attributes.VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: caller.driver.settings.virtual_memory,
+        attributes.HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED: caller.driver.settings.virtual_memory,
     }
     value.value = own.get(which, attributes.VALUES.get(which, 0))
 

@@ -30,12 +30,13 @@ _FREES = frozenset({"cuMemFree", "cuMemFreeAsync", "cuMemFreeHost"})
 
 
 class Failure:
-    """A request to fail `times` calls, after letting `after` of them through."""
+    """A request to fail `times` calls, after letting `after` of them through. It may be for one device alone."""
 
-    def __init__(self, status: int, after: int, times: int) -> None:
+    def __init__(self, status: int, after: int, times: int, ordinal: int | None) -> None:
         self.status = status
         self.after = after
         self.times = times
+        self.ordinal = ordinal
 
 
 class Dispatcher:
@@ -77,10 +78,12 @@ class Dispatcher:
         driver.work_graph.call_name = name
         caller.default_is_per_thread = slot & 1 == 1
         caller.words = words = (*words, 0)  # the last is for the parameter that takes up no argument
-        if name in self._failures and (status := self._next_failure(name)):
-            if status in STICKY and (context := _context_to_poison(caller, handler)):
-                driver.work_graph.poison(context, status)
-            return status
+        if name in self._failures:
+            context = _context_acted_on(caller, handler)
+            if status := self._next_failure(name, context.device.ordinal if context else None):
+                if status in STICKY and context:
+                    driver.work_graph.poison(context, status)
+                return status
         arguments: list[object] = []
         try:
             arguments = [read(caller, words[index]) for read, index in handler.readers]
@@ -101,9 +104,9 @@ class Dispatcher:
 
         name = ctypes.string_at(name_at).decode()
         self._driver.calls[name] += 1
-        if name in self._failures and (status := self._next_failure(name)):
-            return status
         self._nvml = self._nvml or Nvml(self._driver)
+        if name in self._failures and (status := self._next_failure(name, self._nvml.ordinal_of(words[0]))):
+            return status
         return self._nvml.answer(name, *words)
 
     def _report(self, error: DriverError, name: str, arguments: list[object], first_word: int) -> None:
@@ -119,9 +122,9 @@ class Dispatcher:
         elif name in _FREES and error.status == Status.INVALID_VALUE and memory.find(first_word) is None:
             reports.bad_free(make_call(name, "frees it again", stream), first_word)
 
-    def _next_failure(self, name: str) -> int:
+    def _next_failure(self, name: str, ordinal: int | None) -> int:
         status, failures = 0, self._failures[name]
-        for failure in failures:
+        for failure in (each for each in failures if each.ordinal in (None, ordinal)):
             if failure.after:
                 failure.after -= 1
             elif not status:
@@ -143,10 +146,12 @@ def _context_of(arguments: list[object]) -> Context | None:
     return None
 
 
-def _context_to_poison(caller: Caller, handler: Handler) -> Context | None:
+def _context_acted_on(caller: Caller, handler: Handler) -> Context | None:
     arguments: list[object] = []
     for read, index in handler.readers:
         with suppress(DriverError):
             argument = read(caller, caller.words[index])
             arguments.append(argument.primary if isinstance(argument, Device) else argument)
-    return _context_of([*arguments, *caller.stack[-1:]])
+    pools = [each.device.primary for each in arguments if isinstance(each, Pool)]
+    streams = [each for each in arguments if isinstance(each, Stream)]  # a peer copy names its stream last
+    return _context_of([*streams, *arguments, *pools, *caller.stack[-1:]])

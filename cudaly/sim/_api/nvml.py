@@ -51,6 +51,12 @@ class Nvml:
             return error.status
         return 0
 
+    def ordinal_of(self, handle: int) -> int | None:
+        """CUDA's number for the GPU of a handle, if it is one."""
+        is_handle = 0 <= handle - _FIRST_HANDLE < len(self._uuids)
+        uuid = uuid_of((handle - _FIRST_HANDLE) % self._driver.settings.devices)
+        return next((each.ordinal for each in self._driver.devices if is_handle and each.uuid == uuid), None)
+
     def shut_down(self, *_: int) -> None:
         self._users -= 1
 

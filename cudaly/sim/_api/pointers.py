@@ -70,6 +70,8 @@ def _describe(caller: Caller, pointer: int) -> dict[int, int]:
     if allocation is None:
         return {Attribute.DEVICE_ORDINAL: _NO_DEVICE}
     access = rights(caller.stack[-1] if caller.stack else allocation.device.primary, allocation)
+    whole = caller.driver.virtual.reservation_at(pointer) or allocation
+    mapping = caller.driver.virtual.mapping_at(pointer) or allocation
     return {
         Attribute.CONTEXT: allocation.context.handle if isinstance(allocation, (Plain, Pinned)) else 0,
         Attribute.MEMORY_TYPE: HOST if allocation.on_host else DEVICE,
@@ -79,13 +81,13 @@ def _describe(caller: Caller, pointer: int) -> dict[int, int]:
         Attribute.BUFFER_ID: allocation.identifier,
         Attribute.IS_MANAGED: isinstance(allocation, Managed),
         Attribute.DEVICE_ORDINAL: allocation.device.ordinal,
-        Attribute.RANGE_START_ADDR: allocation.address,
-        Attribute.RANGE_SIZE: allocation.size,
+        Attribute.RANGE_START_ADDR: whole.address,
+        Attribute.RANGE_SIZE: whole.end - whole.address,
         Attribute.MAPPED: True,
         Attribute.ACCESS_FLAGS: access,
         Attribute.MEMPOOL_HANDLE: allocation.pool.handle if isinstance(allocation, Pooled) else 0,
-        Attribute.MAPPING_SIZE: allocation.size,
-        Attribute.MAPPING_BASE_ADDR: allocation.address,
+        Attribute.MAPPING_SIZE: mapping.end - mapping.address,
+        Attribute.MAPPING_BASE_ADDR: mapping.address,
         Attribute.MEMORY_BLOCK_ID: allocation.identifier,
     }
 
@@ -125,13 +127,13 @@ def set_attribute(caller: Caller, value: ctypes.c_bool, which: Int, pointer: int
 
 @entry("cuMemGetAddressRange_v2")
 def get_range(caller: Caller, context: Current, base: c_uint64 | None, size: c_size_t | None, pointer: int) -> None:
-    allocation = caller.driver.memory.find(pointer)
+    allocation = caller.driver.virtual.mapping_at(pointer) or caller.driver.memory.find(pointer)
     if allocation is None:
         raise DriverError(Status.NOT_FOUND)
     if base is not None:
         base.value = allocation.address
     if size is not None:
-        size.value = allocation.size
+        size.value = allocation.end - allocation.address
 
 
 def _pinned(caller: Caller, pointer: int) -> Pinned:

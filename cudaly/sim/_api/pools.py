@@ -43,7 +43,7 @@ def current_pool(caller: Caller, device: Device) -> Pool:
     return caller.driver.memory.current_pools.get(device) or default_pool(caller, device)
 
 
-def _device_at(caller: Caller, kind: int, ordinal: int, allocation_type: int = _PINNED) -> Device:
+def device_at(caller: Caller, kind: int, ordinal: int, allocation_type: int = _PINNED) -> Device:
     """Pools of host memory and of managed memory are not simulated."""
     require(allocation_type > 0 and _ON_DEVICE <= kind <= _LAST_LOCATION)
     require(allocation_type == _PINNED and kind == _ON_DEVICE, Status.NOT_SUPPORTED)
@@ -51,9 +51,18 @@ def _device_at(caller: Caller, kind: int, ordinal: int, allocation_type: int = _
     return caller.driver.devices[ordinal]
 
 
-def _located(caller: Caller, location: int, allocation_type: int = _PINNED) -> Device:
+def located(caller: Caller, location: int, allocation_type: int = _PINNED) -> Device:
     kind, ordinal = read_struct(_LOCATION, location)
-    return _device_at(caller, kind, ordinal, allocation_type)
+    return device_at(caller, kind, ordinal, allocation_type)
+
+
+def read_grants(caller: Caller, grants: int, count: int) -> dict[Device, int]:
+    access = {}
+    for index in range(count):
+        kind, ordinal, flags = read_struct(_GRANT, grants and grants + index * _GRANT.size)
+        require(flags in (NO_ACCESS, READ, READ_WRITE))
+        access[device_at(caller, kind, ordinal)] = flags
+    return access
 
 
 @entry("cuMemPoolCreate")
@@ -61,7 +70,7 @@ def create(caller: Caller, handle: c_void_p, properties: int) -> None:
     allocation_type, handle_types, kind, ordinal, security, max_size = read_struct(_PROPERTIES, properties)
     require(not security)
     require(not handle_types, Status.NOT_SUPPORTED)  # each process has a machine of its own
-    handle.value = _new_pool(caller, _device_at(caller, kind, ordinal, allocation_type), max_size).handle
+    handle.value = _new_pool(caller, device_at(caller, kind, ordinal, allocation_type), max_size).handle
 
 
 @entry("cuMemPoolDestroy")
@@ -94,17 +103,17 @@ def set_current(caller: Caller, device: Device, pool: Pool) -> None:
 
 @entry("cuMemGetDefaultMemPool")
 def get_default_at(caller: Caller, handle: c_void_p, location: int, allocation_type: Int) -> None:
-    get_default(caller, handle, _located(caller, location, allocation_type))
+    get_default(caller, handle, located(caller, location, allocation_type))
 
 
 @entry("cuMemGetMemPool")
 def get_current_at(caller: Caller, handle: c_void_p, location: int, allocation_type: Int) -> None:
-    get_current(caller, handle, _located(caller, location, allocation_type))
+    get_current(caller, handle, located(caller, location, allocation_type))
 
 
 @entry("cuMemSetMemPool")
 def set_current_at(caller: Caller, location: int, allocation_type: Int, pool: Pool) -> None:
-    set_current(caller, _located(caller, location, allocation_type), pool)
+    set_current(caller, located(caller, location, allocation_type), pool)
 
 
 @entry("cuMemPoolGetAttribute")
@@ -140,11 +149,7 @@ def trim(caller: Caller, pool: Pool, keep: int) -> None:
 @entry("cuMemPoolSetAccess")
 def set_access(caller: Caller, pool: Pool, grants: int, count: int) -> None:
     """As with the driver, an impossible grant on an unused pool succeeds, and makes its allocations fail."""
-    access = dict(pool.access)
-    for index in range(count):
-        kind, ordinal, flags = read_struct(_GRANT, grants and grants + index * _GRANT.size)
-        require(flags in (NO_ACCESS, READ, READ_WRITE))
-        access[_device_at(caller, kind, ordinal)] = flags
+    access = pool.access | read_grants(caller, grants, count)
     require(access[pool.device] == READ_WRITE, Status.INVALID_DEVICE)
     impossible = not caller.driver.settings.peer_access and sum(map(bool, access.values())) > 1
     require(not (impossible and pool.reserved), Status.INVALID_DEVICE)
@@ -153,4 +158,4 @@ def set_access(caller: Caller, pool: Pool, grants: int, count: int) -> None:
 
 @entry("cuMemPoolGetAccess")
 def get_access(caller: Caller, flags: c_int, pool: Pool, location: int) -> None:
-    flags.value = pool.access.get(_located(caller, location), NO_ACCESS)
+    flags.value = pool.access.get(located(caller, location), NO_ACCESS)

@@ -28,6 +28,7 @@ class AddressSpace:
         self._map = shim.function("map_address_space", c_uint64, c_uint64)
         self._expose = shim.function("expose", None, c_uint64, c_uint64, c_uint64)
         self._fill_with_junk = shim.function("fill_with_junk", None, c_uint64, c_uint64)
+        self._map_file = shim.function("map_file", c_int, c_uint64, c_uint64, c_int, c_uint64)
         self._fill = shim.function("fill", c_int, c_char_p, c_uint64)
         self._copy = shim.function("copy", c_int, c_char_p, c_char_p)
         self._probe = shim.function("probe", c_int, c_char_p, c_uint64)
@@ -63,6 +64,10 @@ class AddressSpace:
         if size and self.overlaps(address, address + size):
             self.expose(address, size, junk=size if junk is None else junk)
         return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
+
+    def map_file(self, address: int, size: int, file: int, junk: int) -> None:
+        if not self._map_file(address, size, file, junk):
+            raise DriverError(Status.OUT_OF_MEMORY)
 
     def fill_with_junk(self, address: int, size: int) -> None:
         self._fill_with_junk(address, size)

@@ -11,7 +11,7 @@ from cudaly.sim._memory.address_space import SPREAD, AddressSpace
 from cudaly.sim._memory.hints import Hints
 from cudaly.sim._memory.pools import NO_ACCESS, READ, READ_WRITE, Pool, PoolFree
 from cudaly.sim._native.shim import Shim
-from cudaly.sim._races.allocation import Access, Allocation, new_identifier
+from cudaly.sim._races.allocation import Access, Allocation, ShadowState, new_identifier
 from cudaly.sim._races.box import Box
 from cudaly.sim._races.detector import RaceDetector
 from cudaly.sim._races.reports import Reports, Use
@@ -106,10 +106,23 @@ class Pinned(Allocation):
         self.read_only = read_only
 
 
+class Mapped(Allocation):
+    """Adjacent mappings of virtual memory with the same access. It is their physical memory that counts as live."""
+
+    __slots__ = ("access",)
+
+    def __init__(self, address: int, size: int, device: Device, access: dict[Device, int], shadow: ShadowState) -> None:
+        super().__init__(address, size, device)
+        self.access = access
+        self.shadow = shadow
+
+
 def rights(context: Context, allocation: Allocation) -> int:
     """What work in a context may do to an allocation directly."""
     if isinstance(allocation, Pooled):
         return allocation.pool.access.get(context.device, NO_ACCESS)
+    if isinstance(allocation, Mapped):
+        return allocation.access.get(context.device, NO_ACCESS)
     if isinstance(allocation, Plain) and allocation.device is not context.device:
         return READ_WRITE if allocation.cpu_reaches or allocation.context in context.peers else NO_ACCESS
     return READ if isinstance(allocation, Pinned) and allocation.read_only else READ_WRITE
@@ -241,6 +254,18 @@ class Memory:
         if isinstance(allocation, (Plain, Pinned)):
             self._by_context.setdefault(allocation.context, set()).add(allocation)
 
+    def replace(self, old: list[Mapped], new: list[Mapped]) -> None:
+        for run in old:
+            self._remove(run)
+        for run in new:
+            self.add(run)
+
+    def note_unmapped(self, run: Mapped) -> None:
+        self._note_free_by_host(run.device.primary, run)
+
+    def counted(self) -> list[Allocation]:
+        return [each for each in self._by_start.values() if not isinstance(each, (Variable, Mapped))]
+
     def _remove(self, allocation: Allocation) -> None:
         del self._starts[bisect_left(self._starts, allocation.address)], self._by_start[allocation.address]
         self._count(allocation, -1)
@@ -251,7 +276,7 @@ class Memory:
     def _count(self, allocation: Allocation, change: int) -> None:
         if allocation.on_host:
             self.pinned += change
-        elif not isinstance(allocation, Variable):
+        elif not isinstance(allocation, (Variable, Mapped)):
             self.device_allocations += change
             self.device_bytes += change * allocation.size
         if isinstance(allocation, GraphOwned):  # its next launch takes the same memory, so it is back at once
@@ -268,6 +293,11 @@ class Memory:
     def _note_free(self, free: Operation, allocation: Allocation) -> None:
         self._reports.note_free(Use(free, "frees", allocation.whole))
         self.detector.add(free, allocation)
+
+    def _note_free_by_host(self, context: Context, allocation: Allocation) -> None:
+        by_host = Operation()
+        self._work_graph.stamp(context.join_stream, by_host)
+        self._note_free(by_host, allocation)
 
     def _enqueue_free(
         self, stream: Stream, allocation: Pooled | Plain | Pinned, after: Iterable[Operation]
@@ -291,9 +321,7 @@ class Memory:
     def free_now(self, allocation: Pooled | Pinned | GraphOwned) -> None:
         """Work that is still queued is left with junk."""
         context = allocation.allocated.stream.context if isinstance(allocation, Pooled) else allocation.context
-        by_host = Operation()
-        self._work_graph.stamp(context.join_stream, by_host)
-        self._note_free(by_host, allocation)
+        self._note_free_by_host(context, allocation)
         if not isinstance(allocation, Pooled):
             self._remove(allocation)
             self.reclaim(allocation)

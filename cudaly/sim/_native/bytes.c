@@ -59,6 +59,17 @@ EXPORT void cudaly_sim_expose(word address, word size, word junk) {
   memset(flag_of(address), 1, flag_of(address + size - 1) - flag_of(address));
 }
 
+/* Puts a file's pages in a range, and junk in their first `junk` bytes. With the file -1 the range is ordinary again. */
+EXPORT int cudaly_sim_map_file(word address, word size, int file, word junk) {
+  int kind = file < 0 ? MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE : MAP_SHARED;
+  if (mmap((void *)address, size, PROT_READ | PROT_WRITE, kind | MAP_FIXED, file, 0) == MAP_FAILED) return 0;
+  madvise((void *)address, size, MADV_DONTDUMP);
+  madvise((void *)address, size, MADV_NOHUGEPAGE);
+  memset(flag_of(address), file >= 0, size / PAGE);
+  memset((void *)address, JUNK, least(size, junk));
+  return 1;
+}
+
 /* Zeroes a range, and returns its whole pages to the system. */
 static void clear(word start, word end) {
   word page = (word)getpagesize(), first = least((start + page - 1) / page * page, end), last = end / page * page;

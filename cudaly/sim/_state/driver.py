@@ -6,6 +6,7 @@ from typing import NamedTuple
 from cudaly.sim._base.status import DriverError, Status
 from cudaly.sim._memory.graph_memory import Reservations
 from cudaly.sim._memory.memory import Memory
+from cudaly.sim._memory.virtual import VirtualMemory
 from cudaly.sim._native.shim import Shim
 from cudaly.sim._races.reports import Reports
 from cudaly.sim._state.captures import Captures
@@ -25,6 +26,7 @@ class Settings(NamedTuple):
     peer_access: bool
     memory_pools: bool
     mig: bool
+    virtual_memory: bool
 
 
 class Driver:
@@ -34,6 +36,7 @@ class Driver:
         self.work_graph = WorkGraph()
         self.reports = Reports()
         self.memory = Memory(shim, self.work_graph, self.reports)
+        self.virtual = VirtualMemory(self.memory)
         self.code = Code(self.memory)
         self.step_limit = step_limit  # if not the default
         self.host_threads = HostThreads(shim, self.work_graph)

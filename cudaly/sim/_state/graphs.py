@@ -32,6 +32,7 @@ class Graph:
         self.allocates: list[Reservation] = []
         self.frees: list[Reservation] = []
         self.references = References()
+        self.site = user_site()
 
 
 class _LaunchEnd(Operation):
@@ -58,6 +59,7 @@ class GraphExec:
         self.references = user_objects.retain(graph.references)
         self._user_objects = user_objects
         self.last_launch: list[Operation] = []
+        self.site = graph.site
 
     def launch(self, work_graph: WorkGraph, stream: Stream) -> None:
         for reservation in self._leftovers():

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from cudaly.sim._base.clocks import Clock
 from cudaly.sim._base.costs import EVENT_SECONDS
-from cudaly.sim._base.sites import Site
+from cudaly.sim._base.sites import Site, user_site
 
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
 
@@ -69,7 +69,18 @@ class Context:
 
 
 class Stream:
-    __slots__ = ("handle", "public_handle", "number", "context", "blocking", "priority", "tail", "length", "_branches")
+    __slots__ = (
+        "handle",
+        "public_handle",
+        "number",
+        "context",
+        "blocking",
+        "priority",
+        "tail",
+        "length",
+        "site",
+        "_branches",
+    )
 
     def __init__(self, context: Context, blocking: bool, priority: int = 0) -> None:
         self.handle = new_handle()
@@ -79,6 +90,7 @@ class Stream:
         self.blocking = blocking  # whether it is ordered against the legacy stream, which is itself not "blocking"
         self.priority = priority
         self.tail: Operation | None = None
+        self.site = user_site()
         self.length = 0  # of all that was ever queued
         self._branches: dict[tuple[Context, int], Stream] = {}
 
@@ -162,13 +174,14 @@ Milestones = Mapping[Stream, Operation]  # the latest on each stream; shared bet
 
 
 class Event:
-    __slots__ = ("handle", "context", "flags", "record", "__weakref__")
+    __slots__ = ("handle", "context", "flags", "record", "site", "__weakref__")
 
     def __init__(self, context: Context, flags: int) -> None:
         self.handle = new_handle()
         self.context = context
         self.flags = flags
         self.record: Operation | None = None
+        self.site = user_site()
 
     def work(self) -> list[Operation]:
         """What must be done for it to be complete: nothing, if it was never recorded."""

@@ -1,5 +1,7 @@
 """Joins torch to the machine, as soon as it has been imported."""
 
+from functools import partial
+
 import torch
 
 from cudaly.sim._api.dispatch import Dispatcher
@@ -49,7 +51,7 @@ def _install(machine: Machine) -> None:
 
     machine._dispatcher.libraries[runtime.ROW] = polls.screen
     machine._driver.reports.advise = _advise
-    machine._caches.append(_cached)
+    machine._caches.append(partial(_cached, machine))
     sites.fallbacks.append(internals.waiting_frame)
 
 
@@ -69,7 +71,7 @@ def _advise(first: Call, second: Call, fix: str) -> str:
     return advice
 
 
-def _cached() -> Live:
+def _cached(machine: Machine) -> Live:
     """What torch keeps for reuse: all that it has made, less the tensors that are alive."""
     cached = runtime.live()
     if not torch.cuda.is_initialized() or torch.cuda.get_allocator_backend() != "native":
@@ -79,6 +81,8 @@ def _cached() -> Live:
     def total(name: str) -> int:
         return sum(each[name]["all"]["current"] for each in stats)
 
+    # torch does not count the pieces of its expandable segments. Unlike cudaly, it keeps the handle of each.
+    pieces = total("segment") + sum(each.references for each in list(machine._driver.virtual.physical.values()))
     return cached._replace(
-        allocations=total("segment") - total("allocation"), nbytes=total("reserved_bytes") - total("allocated_bytes")
+        allocations=pieces - total("allocation"), nbytes=total("reserved_bytes") - total("allocated_bytes")
     )

@@ -31,10 +31,17 @@ class CUstreamCaptureMode(_Enumeration):
 
 class CUmemAccess_flags(_Enumeration):
     CU_MEM_ACCESS_FLAGS_PROT_NONE: CUmemAccess_flags
+    CU_MEM_ACCESS_FLAGS_PROT_READ: CUmemAccess_flags
     CU_MEM_ACCESS_FLAGS_PROT_READWRITE: CUmemAccess_flags
 
 class CUmemAllocationType(_Enumeration):
     CU_MEM_ALLOCATION_TYPE_PINNED: CUmemAllocationType
+
+class CUmemAllocationHandleType(_Enumeration):
+    CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR: CUmemAllocationHandleType
+
+class CUmemAllocationGranularity_flags(_Enumeration):
+    CU_MEM_ALLOC_GRANULARITY_MINIMUM: CUmemAllocationGranularity_flags
 
 class CUmemLocationType(_Enumeration):
     CU_MEM_LOCATION_TYPE_DEVICE: CUmemLocationType
@@ -120,6 +127,11 @@ class CUmemAccessDesc:
     location: CUmemLocation
     flags: CUmemAccess_flags
 
+class CUmemAllocationProp:
+    type: CUmemAllocationType
+    requestedHandleTypes: CUmemAllocationHandleType
+    location: CUmemLocation
+
 class CUmemPoolProps:
     allocType: CUmemAllocationType
     location: CUmemLocation
@@ -195,6 +207,22 @@ def cuMemHostRegister(p: int, bytesize: int, Flags: int) -> tuple[CUresult]: ...
 def cuMemHostUnregister(p: int) -> tuple[CUresult]: ...
 
 # Pools
+def cuMemGetAllocationGranularity(
+    prop: CUmemAllocationProp, option: CUmemAllocationGranularity_flags
+) -> tuple[CUresult, int]: ...
+def cuMemCreate(size: int, prop: CUmemAllocationProp, flags: int) -> tuple[CUresult, SupportsInt]: ...
+def cuMemRelease(handle: int) -> tuple[CUresult]: ...
+def cuMemExportToShareableHandle(
+    handle: int, handleType: CUmemAllocationHandleType, flags: int
+) -> tuple[CUresult, int]: ...
+def cuMemImportFromShareableHandle(
+    osHandle: int, shHandleType: CUmemAllocationHandleType
+) -> tuple[CUresult, SupportsInt]: ...
+def cuMemAddressReserve(size: int, alignment: int, addr: int, flags: int) -> tuple[CUresult, CUdeviceptr]: ...
+def cuMemAddressFree(ptr: int, size: int) -> tuple[CUresult]: ...
+def cuMemMap(ptr: int, size: int, offset: int, handle: int, flags: int) -> tuple[CUresult]: ...
+def cuMemUnmap(ptr: int, size: int) -> tuple[CUresult]: ...
+def cuMemSetAccess(ptr: int, size: int, desc: list[CUmemAccessDesc], count: int) -> tuple[CUresult]: ...
 def cuMemPoolCreate(poolProps: CUmemPoolProps) -> tuple[CUresult, CUmemoryPool]: ...
 def cuDeviceGetDefaultMemPool(dev: int) -> tuple[CUresult, CUmemoryPool]: ...
 def cuMemPoolDestroy(pool: int) -> tuple[CUresult]: ...

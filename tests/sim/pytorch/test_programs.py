@@ -152,7 +152,9 @@ def test_the_allocator_over_pools_works_too(run, monkeypatch):
     assert output(run("print((torch.ones(4, device='cuda') * 2).sum().item(), machine.problems())")) == "8.0 []"
 
 
-def test_the_plugin_tells_a_leaked_tensor_from_torchs_caches(run):
+@pytest.mark.parametrize("is_expandable", [False, True])
+def test_the_plugin_tells_a_leaked_tensor_from_torchs_caches(run, monkeypatch, is_expandable):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", f"expandable_segments:{is_expandable}")
     result = run(
         """
         import torch

@@ -1,0 +1,1 @@
+from cudaly._core.devices.device import Device as Device
