@@ -10,7 +10,6 @@ It needs NVRTC. With no GPU: CUDALY_SIM=4 python examples/conjugate_gradient.py
 from itertools import pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 
 import cudaly
 from cudaly.kernels import In, Out, StridedIn, StridedOut, f64, i32, kernel, struct

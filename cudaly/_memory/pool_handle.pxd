@@ -11,7 +11,6 @@ cdef class PoolUsage:
     cdef public Py_ssize_t allocated, peak, pending, peak_reserved
 
 
-@cython.final
 cdef class PoolHandle(Handle):
     cdef readonly Py_ssize_t limit
     cdef readonly PoolUsage usage, device_usage
@@ -20,7 +19,9 @@ cdef class PoolHandle(Handle):
     cdef object __weakref__
 
     cpdef destroy(self)
+    @cython.final
     cpdef Py_ssize_t room(self) noexcept
+    @cython.final
     @cython.locals(own=PoolUsage, total=PoolUsage)
     cdef void count(self, Py_ssize_t allocated, Py_ssize_t pending) noexcept
 

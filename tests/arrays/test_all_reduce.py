@@ -33,11 +33,12 @@ def on_each_device(shape, dtype=np.float32):
 def test_the_kernel_agrees_with_numpy_on_any_bits(dtype, op):
     dtype, rng = np.dtype(dtype), np.random.default_rng(1)
     if dtype.kind == "c" and op != "sum":
-        pytest.raises(TypeError, cudaly.all_reduce, [cudaly.zeros(1, dtype)], op)
+        with pytest.raises(TypeError):
+            cudaly.all_reduce([cudaly.zeros(1, dtype)], op)
         return
-    first, second = (rng.integers(2 if dtype == bool else 256, size=(2, 1100 * dtype.itemsize), dtype=np.uint8)).view(
-        dtype
-    )
+    first, second = (
+        rng.integers(2 if dtype.kind == "b" else 256, size=(2, 1100 * dtype.itemsize), dtype=np.uint8)
+    ).view(dtype)
     target, source = cudaly.to_device(first), cudaly.to_device(second)
     strided.combine(view_of(target), view_of(source), op, resolve_stream(None))
     with np.errstate(all="ignore"):
@@ -132,7 +133,8 @@ def test_bad_operands_change_nothing():
         (TypeError, [cudaly.zeros(1, "M8[s]")], "max"),
         (cudaly.InvalidDeviceError, [good, good], "sum"),
     ]:
-        pytest.raises(error, cudaly.all_reduce, arrays, op)
-    with cudaly.capture():
-        pytest.raises(cudaly.CaptureError, cudaly.all_reduce, [good, kept])
+        with pytest.raises(error):
+            cudaly.all_reduce(arrays, op)
+    with cudaly.capture(), pytest.raises(cudaly.CaptureError):
+        cudaly.all_reduce([good, kept])
     assert good.to_numpy().tolist() == kept.to_numpy().tolist() == [1] * 4

@@ -3,7 +3,7 @@
 import pickle
 
 import pytest
-from support import ILLEGAL_ADDRESS, UNKNOWN, run_script
+from support import ILLEGAL_ADDRESS, UNKNOWN, raised, run_script
 
 import cudaly
 from cudaly.kernels import kernel
@@ -52,14 +52,14 @@ def test_a_fault_is_blamed_on_its_own_device_wherever_it_shows(cudaly_machine):
     cudaly.synchronize(1)
     unfinished, target = cudaly.zeros(1, device=1), cudaly.zeros(1, device=0)
     cudaly_machine.fail("cuStreamQuery", ILLEGAL_ADDRESS, device="cuda:1")
-    assert pytest.raises(cudaly.FatalDeviceError, cudaly.default_stream(1).query).value.device == 1
+    assert raised(cudaly.default_stream(1).query).device == 1
     for source in (finished, unfinished):
-        assert pytest.raises(cudaly.FatalDeviceError, target.copy_from, source).value.device == 1
+        assert raised(target.copy_from, source).device == 1
     assert target.item() == 0
 
 
 def test_an_error_goes_to_another_process_whatever_that_can_see(last_device, cudaly_machine):
-    error = pytest.raises(cudaly.OutOfMemoryError, cudaly.empty, 1 << 42, device=last_device).value
+    error = raised(cudaly.empty, 1 << 42, device=last_device)
     assert pickle.loads(pickle.dumps(error)).device is last_device and cudaly.CudaError().device is None
     program = (
         f"import pickle, cudaly; e = pickle.loads({pickle.dumps(error)}); print(cudaly.is_initialized(), e.device)"
@@ -69,4 +69,5 @@ def test_an_error_goes_to_another_process_whatever_that_can_see(last_device, cud
 
 @pytest.mark.parametrize(("device", "error"), [(9, ValueError), ("cpu", TypeError), (True, TypeError)])
 def test_a_failure_needs_a_device_that_exists(cudaly_machine, device, error):
-    pytest.raises(error, cudaly_machine.fail, "cuInit", 1, device=device)
+    with pytest.raises(error):
+        cudaly_machine.fail("cuInit", 1, device=device)

@@ -105,6 +105,9 @@ def test_random_graphs_never_spoil_each_other_s_results(pool, seed):
 def test_the_pool_chooses_the_device():
     with cudaly.MemoryPool(1) as pool:
         assert through_scratch(pool, 1)[0].device == 1
-        pytest.raises(cudaly.InvalidDeviceError, cudaly.capture(cudaly.Stream(0), pool=pool).__enter__)
-    pytest.raises(cudaly.ClosedError, cudaly.capture, pool=pool)
-    pytest.raises(TypeError, cudaly.capture, pool=0)
+        with pytest.raises(cudaly.InvalidDeviceError):
+            cudaly.capture(cudaly.Stream(0), pool=pool).__enter__()
+    with pytest.raises(cudaly.ClosedError):
+        cudaly.capture(pool=pool)
+    with pytest.raises(TypeError):
+        cudaly.capture(pool=0)

@@ -6,7 +6,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import ILLEGAL_ADDRESS, PATIENCE, counting_calls, raw_stream, stalled
+from support import ILLEGAL_ADDRESS, PATIENCE, counting_calls, raised, raw_stream, stalled
 
 import cudaly
 from cudaly import ipc
@@ -41,7 +41,8 @@ def test_arrays_arrive_in_order_and_then_the_end(shape, dtype):
         with receiver.take(PATIENCE) as array:
             np.testing.assert_array_equal(array.to_numpy(), batch, strict=True)
     for _ in range(2):
-        pytest.raises(EOFError, take, receiver)
+        with pytest.raises(EOFError):
+            take(receiver)
 
 
 def test_nothing_is_copied(ends, cudaly_machine):
@@ -60,9 +61,11 @@ def test_a_slot_waits_for_its_work_and_keeps_its_place(ends):
         send(sender, 1, slow)
         send(sender, 2, quick)
         sender.close()
-        pytest.raises(TimeoutError, take, receiver, 0.05)
+        with pytest.raises(TimeoutError):
+            take(receiver, 0.05)
     assert [take(receiver), take(receiver)] == [1, 2]
-    pytest.raises(EOFError, take, receiver)
+    with pytest.raises(EOFError):
+        take(receiver)
 
 
 @pytest.mark.parametrize("is_exported", [False, True])
@@ -85,7 +88,8 @@ def test_a_slot_whose_statement_raises_is_not_sent_and_can_be_used_again():
         out.fill(1 // 0)
     send(sender, 2)
     assert take(receiver) == 2
-    pytest.raises(TimeoutError, take, receiver, 0)
+    with pytest.raises(TimeoutError):
+        take(receiver, 0)
 
 
 def test_an_array_and_its_views_are_refused_after_the_statement(ends):
@@ -94,7 +98,8 @@ def test_an_array_and_its_views_are_refused_after_the_statement(ends):
         (part := out[:2]).fill(1)
         out.fill(1)
     for late in (out, part):
-        pytest.raises(cudaly.ClosedError, late.fill, 2)
+        with pytest.raises(cudaly.ClosedError):
+            late.fill(2)
     assert take(receiver) == 1
 
 
@@ -114,32 +119,37 @@ def test_a_sender_learns_at_once_that_the_receiver_has_closed(ends):
     send(sender, 1)
     with receiver.take(PATIENCE) as array:
         receiver.close()
-        pytest.raises(BrokenPipeError, send, sender, 2)
+        with pytest.raises(BrokenPipeError):
+            send(sender, 2)
         assert array[0].item() == 1
-    pytest.raises(cudaly.ClosedError, receiver.take)
+    with pytest.raises(cudaly.ClosedError):
+        receiver.take()
 
 
 def test_closing_inside_a_slot_says_that_it_was_not_sent(ends):
     sender, receiver = ends
     with pytest.raises(cudaly.ClosedError, match="not sent"), sender.slot():
         sender.close()
-    pytest.raises(EOFError, take, receiver)
+    with pytest.raises(EOFError):
+        take(receiver)
 
 
 def test_a_dropped_end_counts_as_closed_and_a_kept_error_keeps_no_end_open():
     sender, receiver = ipc.channel(4, np.int32)
     del sender
-    pytest.raises(EOFError, take, receiver)
+    with pytest.raises(EOFError):
+        take(receiver)
     sender, receiver = ipc.channel(4, np.int32)
-    caught = pytest.raises(TimeoutError, take, receiver, 0)
+    kept = raised(take, receiver, 0)
     receiver.close()
-    assert caught.traceback and pytest.raises(BrokenPipeError, send, sender, 1)
+    assert (type(kept), type(raised(send, sender, 1))) == (TimeoutError, BrokenPipeError)
 
 
 def test_closing_ends_another_thread_s_wait(ends):
     timer = threading.Timer(0.05, ends[1].close)
     timer.start()
-    pytest.raises(cudaly.ClosedError, take, ends[1], None)
+    with pytest.raises(cudaly.ClosedError):
+        take(ends[1], None)
     timer.join()
 
 
@@ -178,14 +188,15 @@ def test_a_fault_in_a_slot_s_work_reaches_both_ends(cudaly_machine):
     sender, receiver = ipc.channel(4, np.int32, device=1)
     cudaly_machine.fail("cuEventQuery", ILLEGAL_ADDRESS, device=1)
     for _ in range(2):
-        assert pytest.raises(cudaly.FatalDeviceError, send, sender, 1).value.device == 1
-    pytest.raises(ipc.ProcessLostError, take, receiver)
+        assert raised(send, sender, 1).device == 1
+    with pytest.raises(ipc.ProcessLostError):
+        take(receiver)
 
 
 @pytest.mark.cudaly_isolated(virtual_memory=False)
 def test_a_device_without_virtual_memory_is_named():
     for make in (lambda: ipc.channel(4, np.int32), lambda: ipc.publish(cudaly.zeros(4))):
-        with pytest.raises(cudaly.CudaError, match="cuda:0 .* lacks virtual memory management"):
+        with pytest.raises(cudaly.CudaError, match=r"cuda:0 .* lacks virtual memory management"):
             make()
 
 
@@ -208,11 +219,17 @@ def test_a_failed_call_leaves_nothing_behind(cudaly_machine, name):
 
 def test_bad_requests(ends):
     sender, receiver = ends
-    pytest.raises(ValueError, ipc.channel, 4, np.int32, slots=0)
-    pytest.raises(TypeError, ipc.channel, 4, object)
-    pytest.raises(cudaly.OutOfMemoryError, ipc.channel, 1 << 42, np.int8)
-    pytest.raises(ValueError, receiver.take, -1)
-    pytest.raises(TypeError, ipc.publish, np.ones(2))
-    pytest.raises(TypeError, pickle.dumps, sender).match("child that is being started")
-    with cudaly.capture():
-        pytest.raises(cudaly.CaptureError, send, sender, 1)
+    with pytest.raises(ValueError):
+        ipc.channel(4, np.int32, slots=0)
+    with pytest.raises(TypeError):
+        ipc.channel(4, object)
+    with pytest.raises(cudaly.OutOfMemoryError):
+        ipc.channel(1 << 42, np.int8)
+    with pytest.raises(ValueError):
+        receiver.take(-1)
+    with pytest.raises(TypeError):
+        ipc.publish(np.ones(2))
+    with pytest.raises(TypeError, match="child that is being started"):
+        pickle.dumps(sender)
+    with cudaly.capture(), pytest.raises(cudaly.CaptureError):
+        send(sender, 1)

@@ -99,7 +99,8 @@ def test_a_sender_does_not_wait_for_a_receiver_that_has_gone(start, ending, erro
     sender, receiver = ipc.channel(4, np.int32)
     start(children.take, receiver, 1, ending)
     receiver.close()
-    pytest.raises(error, children.send, sender, range(9))
+    with pytest.raises(error):
+        children.send(sender, range(9))
 
 
 def test_a_parent_that_raises_does_not_wait_for_ever_for_its_child(tmp_path):
@@ -135,7 +136,8 @@ def test_a_published_array_is_a_copy_that_outlives_its_publisher(start, pipe, la
         == (opened.to_numpy().tolist(), True, last_device)
         == ([[0, 3], [1, 4], [2, 5]], True, last_device)
     )
-    pytest.raises(cudaly.ClosedError, shared.open)
+    with pytest.raises(cudaly.ClosedError):
+        shared.open()
 
 
 @pytest.mark.cudaly_devices(2)

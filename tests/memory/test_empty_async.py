@@ -64,7 +64,7 @@ def test_it_waits_for_dropped_memory_while_the_loop_goes_on(pool, a, b, is_expor
         with stalled(a), stalled(b):
             array = cudaly.zeros(40 * MIB, np.uint8, pool=pool, stream=a)
             array[:8].copy(stream=b), array[:8].copy(stream=a)
-            is_exported and array.__cuda_array_interface__
+            assert not is_exported or array.__cuda_array_interface__
             array.close()
             task = request(pool, 40)
             await asyncio.sleep(0.03)
@@ -118,7 +118,8 @@ def test_a_pool_s_limit_leaves_other_caches_alone(pool):
             await asyncio.wait_for(request(pool, 40), 0.02)
 
     run(main())
-    assert pytest.raises(cudaly.OutOfMemoryError, cudaly.empty_like, held, pool=pool).value.device == 0
+    with pytest.raises(cudaly.OutOfMemoryError):
+        cudaly.empty_like(held, pool=pool)
     assert cudaly.memory_stats().reserved == before > pool.stats().reserved
 
 

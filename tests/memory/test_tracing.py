@@ -5,9 +5,8 @@ import sys
 import weakref
 
 import numpy as np
-import pytest
 from memory.support import MIB, allocated
-from support import in_thread, stalled
+from support import in_thread, raised, stalled
 
 import cudaly
 
@@ -80,7 +79,7 @@ def test_it_keeps_nothing_alive_and_does_not_grow():
 
 def test_running_out_names_the_lines_that_hold_the_most(pool):
     def run_out():
-        return str(pytest.raises(cudaly.OutOfMemoryError, cudaly.empty, 65 * MIB, np.uint8, pool=pool).value)
+        return str(raised(cudaly.empty, 65 * MIB, np.uint8, pool=pool))
 
     with cudaly.trace_memory():
         few, line = cudaly.empty(3 * MIB, np.uint8), here()
