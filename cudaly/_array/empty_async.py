@@ -12,7 +12,7 @@ import gc
 import math
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Coroutine, Iterator, Sequence
 from concurrent.futures import Future
 from typing import SupportsIndex, overload
 
@@ -45,31 +45,31 @@ _lock = threading.RLock()
 
 
 @overload
-async def empty_async(
+def empty_async(
     shape: SupportsIndex | Sequence[SupportsIndex],
     *,
     device: DeviceLike | None = None,
     stream: StreamLike | None = None,
     pool: MemoryPool | None = None,
-) -> DeviceArray[np.float32]: ...
+) -> Coroutine[object, None, DeviceArray[np.float32]]: ...
 @overload
-async def empty_async(
+def empty_async(
     shape: SupportsIndex | Sequence[SupportsIndex],
     dtype: type[ScalarT] | np.dtype[ScalarT],
     *,
     device: DeviceLike | None = None,
     stream: StreamLike | None = None,
     pool: MemoryPool | None = None,
-) -> DeviceArray[ScalarT]: ...
+) -> Coroutine[object, None, DeviceArray[ScalarT]]: ...
 @overload
-async def empty_async(
+def empty_async(
     shape: SupportsIndex | Sequence[SupportsIndex],
     dtype: type | str,
     *,
     device: DeviceLike | None = None,
     stream: StreamLike | None = None,
     pool: MemoryPool | None = None,
-) -> DeviceArray[np.generic]: ...
+) -> Coroutine[object, None, DeviceArray[np.generic]]: ...
 async def empty_async(
     shape: SupportsIndex | Sequence[SupportsIndex],
     dtype: object = np.float32,

@@ -5,10 +5,10 @@ from __future__ import annotations
 import copy
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from functools import partial
 from types import TracebackType
-from typing import Generic, Self, SupportsIndex, overload
+from typing import Generic, SupportsIndex, overload
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from cudaly._core.sync.timeline import WHOLE_CONTEXT
 from cudaly._driver import interrupts
 from cudaly._ipc import link, memory
 from cudaly._ipc.link import Claim, Link
-from cudaly._ipc.memory import Layout, SharedMemory
+from cudaly._ipc.memory import Layout
 from cudaly._ipc.roster import SENDER
 from cudaly._ipc.shared import Holder
 from cudaly._memory.history import Use
@@ -39,20 +39,13 @@ _CLOSE_TIMEOUT = 0.25
 
 
 class End(Holder[ScalarT_co]):
-    def __init__(self, layout: Layout, shared: SharedMemory, slots: int, connection: Link) -> None:
-        super().__init__(layout, shared)
-        self._slots = slots
-        self._link = connection
+    _link: Link
 
     def close(self) -> None:
         """Close this copy. Slots whose `with` has ended are still passed on, and it waits briefly for that."""
         scope.activate()
         self._link.close(_CLOSE_TIMEOUT)
         super().close()
-
-    def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
-        kind, parts = super().__reduce__()
-        return kind, (*parts, self._slots, self._link)
 
 
 class Sender(End[ScalarT_co]):
@@ -106,15 +99,8 @@ class Slot(Generic[ScalarT_co]):
             self._release(False)
             raise
 
-    async def __aenter__(self) -> DeviceArray[ScalarT_co]:
-        deadline = self._prepare()
-        try:
-            while (array := self._try_to_claim()) is None:
-                await self._end._link.wait_async(self._rest(deadline))
-            return array
-        except BaseException:
-            self._release(False)
-            raise
+    def __aenter__(self) -> Coroutine[object, None, DeviceArray[ScalarT_co]]:
+        return self._enter_async()
 
     @interrupts.begun
     def __exit__(
@@ -128,10 +114,21 @@ class Slot(Generic[ScalarT_co]):
         if kind is None and connection.failure is not None:
             raise copy.copy(connection.failure)
 
-    async def __aexit__(
+    def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None, /
-    ) -> None:
+    ) -> Coroutine[object, None, None]:
         self.__exit__(kind, error, traceback)
+        return _nothing()
+
+    async def _enter_async(self) -> DeviceArray[ScalarT_co]:
+        deadline = self._prepare()
+        try:
+            while (array := self._try_to_claim()) is None:
+                await self._end._link.wait_async(self._rest(deadline))
+            return array
+        except BaseException:
+            self._release(False)
+            raise
 
     def _prepare(self) -> float:
         """Returns the deadline."""
@@ -143,7 +140,7 @@ class Slot(Generic[ScalarT_co]):
 
     def _try_to_claim(self) -> DeviceArray[ScalarT_co] | None:
         end = self._end
-        end._mapped(end._slots, readonly=False)
+        end._mapped(readonly=False)
         if end._link.failure is not None:
             raise copy.copy(end._link.failure)
         if end._link.is_closed:
@@ -151,7 +148,7 @@ class Slot(Generic[ScalarT_co]):
         claim = self._claim = self._claim or Claim()
         if not end._link.try_claim(claim) or claim.slot is None:
             return None
-        view = end._mapped(end._slots, readonly=False)[claim.slot]
+        view = end._mapped(readonly=False)[claim.slot]
         self._memory, self._array = view.memory, wrap(DeviceArray, view)
         view.memory.is_withdrawn = False
         return self._array
@@ -179,6 +176,10 @@ class Slot(Generic[ScalarT_co]):
                 connection.finish(claim, None, error.with_traceback(None))
         connection.release(claim)
         self._claim = self._array = self._memory = self._uses = None
+
+
+async def _nothing() -> None:
+    pass
 
 
 def _watch(connection: Link, claim: Claim, uses: list[Use], held: Memory) -> None:
@@ -228,7 +229,8 @@ def channel(
     element = as_dtype(dtype)
     lengths, count = as_shape(shape, element.itemsize), arguments.integer(slots, "slots", 1, link.MAX_SLOTS)
     chosen = as_device(device)
-    layout = Layout(lengths, element, math.prod(lengths) * element.itemsize, chosen.uuid)
+    layout = Layout(lengths, element, math.prod(lengths) * element.itemsize, count, chosen.uuid)
     shared = memory.allocate(chosen, count * layout.pitch)
-    sending, receiving = link.connect(count)
-    return Sender(layout, shared, count, sending), Receiver(layout, shared, count, receiving)
+    sender, receiver = Sender[np.generic]._of(layout, shared), Receiver[np.generic]._of(layout, shared)
+    sender._link, receiver._link = link.connect(count)
+    return sender, receiver

@@ -1,7 +1,6 @@
 """Device memory that a file descriptor keeps alive, and its mappings in this process."""
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +32,7 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[np.generic]
     nbytes: int  # of one
+    slots: int  # how many there are
     uuid: str  # of the GPU, which each process may number differently
 
     def __str__(self) -> str:
@@ -106,9 +106,6 @@ class SharedMemory:
 
     def map(self, context: Context, writable: bool) -> Mapping:
         return Mapping(context, self._descriptor, self._nbytes, writable)
-
-    def __reduce__(self) -> tuple[Callable[..., "SharedMemory"], tuple[Descriptor, int]]:
-        return SharedMemory, (self._descriptor, self._nbytes)
 
 
 def allocate(device: Device, nbytes: int) -> SharedMemory:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from types import TracebackType
-from typing import Generic, Self, cast, overload
+from typing import Generic, Never, Self, cast, overload
 
 import numpy as np
 
@@ -28,12 +28,18 @@ from cudaly.protocols import ArrayLike
 class Holder(Generic[ScalarT_co]):
     """One process's copy of something shared. It may be used on any thread."""
 
-    def __init__(self, layout: Layout, shared: SharedMemory) -> None:
-        if not isinstance(layout, Layout):
-            raise TypeError(f"Get a {type(self).__name__} from cudaly.ipc.publish() or channel().")
-        self._layout = layout
-        self._shared: SharedMemory | None = shared
-        self._views: list[View] = []  # mapped at first use, so that to receive a copy starts no driver
+    _layout: Layout
+    _shared: SharedMemory | None  # None once closed
+    _views: list[View]  # mapped at first use, so that to receive a copy starts no driver
+
+    def __init__(self, *unusable: Never, **by_name: Never) -> None:
+        raise TypeError(f"Get a {type(self).__name__} from cudaly.ipc.publish() or channel().")
+
+    @classmethod
+    def _of(cls, layout: Layout, shared: SharedMemory) -> Self:
+        holder = cls.__new__(cls)
+        holder._layout, holder._shared, holder._views = layout, shared, []
+        return holder
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -75,21 +81,22 @@ class Holder(Generic[ScalarT_co]):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {self._layout}{', closed' * self.closed}>"
 
-    def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
+    def __reduce__(self) -> tuple[object, ...]:
         inheritance.require_starting_child(self)
-        return type(self), (self._layout, self._open())
+        self._open()
+        return object.__new__, (type(self),), vars(self) | {"_views": []}
 
     def _open(self) -> SharedMemory:
         if (shared := self._shared) is None:
             raise closed_error(self, "one")
         return shared
 
-    def _mapped(self, count: int, readonly: bool) -> list[View]:
+    def _mapped(self, readonly: bool) -> list[View]:
         scope.activate()
-        views = self._views
-        if self._open() and not views:
-            mapping = self._open().map(self.device._context, not readonly)
-            fresh = [mapping.view(self._layout, position, readonly) for position in range(count)]
+        shared, views = self._open(), self._views
+        if not views:
+            mapping = shared.map(self.device._context, not readonly)
+            fresh = [mapping.view(self._layout, position, readonly) for position in range(self._layout.slots)]
             views = self._views = self._views or fresh  # another thread may have come first
         return views
 
@@ -101,7 +108,7 @@ class Shared(Holder[ScalarT_co]):
 
     def open(self) -> DeviceArray[ScalarT_co]:
         """The array, read-only and with no copy. It stays valid after `close`, and after other processes end."""
-        return wrap(DeviceArray, self._mapped(1, readonly=True)[0])
+        return wrap(DeviceArray, self._mapped(readonly=True)[0])
 
 
 @overload
@@ -116,12 +123,12 @@ def publish(array: ArrayLike) -> Shared[np.generic]:
     stream = choose_stream(None, source.context)
     refuse_in_capture("ipc.publish()", "Call it after a replay.", stream.timeline())
     device = device_at(source.context.index)
-    layout = Layout(source.shape, source.dtype, source.nbytes, device.uuid)
+    layout = Layout(source.shape, source.dtype, source.nbytes, 1, device.uuid)
     shared = memory.allocate(device, source.nbytes)
     device_copy.copy_on(stream, _writable(shared, layout, device._context), source)
     ordering.wait_for_work(stream)
     memory.unmap_dropped(device._context)
-    return Shared(layout, shared)
+    return Shared._of(layout, shared)
 
 
 def _writable(shared: SharedMemory, layout: Layout, context: Context) -> View:

@@ -19,7 +19,6 @@ cdef class PoolHandle(Handle):
     cdef object __weakref__
 
     cpdef destroy(self)
-    @cython.final
     cpdef Py_ssize_t room(self) noexcept
     @cython.final
     @cython.locals(own=PoolUsage, total=PoolUsage)

@@ -23,7 +23,7 @@ from cudaly._core.support import cpython
 from cudaly._core.sync import backlog
 from cudaly._driver import interrupts, memory
 from cudaly._memory.torch_cache import TorchCache
-from cudaly.errors import CudaError
+from cudaly.errors import FatalDeviceError
 
 NO_LIMIT = sys.maxsize
 _GRANULE = 32 << 20
@@ -80,7 +80,7 @@ class PoolHandle(Handle):
 
     def destroy(self) -> None:
         _live_pools.pop(id(self), None)
-        with contextlib.suppress(CudaError):
+        with contextlib.suppress(FatalDeviceError):
             note_reserved(self.context.index, memory.pool_reserved(self, self.value)[0])
         if self.granted:
             memory.pool_trim(self, self.value)

@@ -154,8 +154,7 @@ def open_pool(pool: object) -> PoolHandle:
 
 def wait_for_room(pool: PoolHandle, nbytes: int) -> None:
     """For a pool at its limit: wait for its dropped arrays, if those would make room. No cache is touched."""
-    if nbytes <= pool.limit:
-        gc.collect()
+    gc.collect()
     deadline = time.monotonic() + _OUT_OF_MEMORY_TIMEOUT
     while pool.room() < nbytes <= pool.limit - pool.usage.allocated and time.monotonic() < deadline:
         _hasten_frees(pool.context)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, SupportsIndex
 
-from cudaly.protocols import DeviceLike, SupportsCudaStream
+from cudaly.protocols import SupportsCudaStream
 from cudaly.sim._api.dispatch import Dispatcher, Failure
 from cudaly.sim._base.sites import Site
 from cudaly.sim._problems import Problem
@@ -131,7 +131,13 @@ class Machine:
         save_trace(self.timeline(), path)
 
     def fail(
-        self, entry_point: str, code: SupportsIndex, *, after: int = 0, times: int = 1, device: DeviceLike | None = None
+        self,
+        entry_point: str,
+        code: SupportsIndex,
+        *,
+        after: int = 0,
+        times: int = 1,
+        device: SupportsIndex | str | None = None,
     ) -> None:
         """Let `after` calls of an entry point through, then make `times` calls return `code` and do nothing.
 
@@ -267,8 +273,6 @@ class Machine:
 def _ordinal_of(device: object, count: int) -> int:
     if isinstance(device, str) and (found := re.fullmatch(r"cuda:(\d+)", device)):
         device = int(found[1])
-    elif get_device := getattr(device, "get_device", None):
-        device = get_device()
     return integer("device", device, 0, count - 1)
 
 

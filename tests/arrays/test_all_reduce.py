@@ -36,9 +36,9 @@ def test_the_kernel_agrees_with_numpy_on_any_bits(dtype, op):
         with pytest.raises(TypeError):
             cudaly.all_reduce([cudaly.zeros(1, dtype)], op)
         return
-    first, second = (
-        rng.integers(2 if dtype.kind == "b" else 256, size=(2, 1100 * dtype.itemsize), dtype=np.uint8)
-    ).view(dtype)
+    first, second = rng.integers(2 if dtype.kind == "b" else 256, size=(2, 1100 * dtype.itemsize), dtype="u1").view(
+        dtype
+    )
     target, source = cudaly.to_device(first), cudaly.to_device(second)
     strided.combine(view_of(target), view_of(source), op, resolve_stream(None))
     with np.errstate(all="ignore"):

@@ -227,6 +227,9 @@ def test_empty_cache_and_running_out_elsewhere_release_the_cache(cache, pool):
     mebibytes(1)
     with pytest.raises(OutOfMemoryError):
         mebibytes(65, pool=pool)
+    assert cache.cached  # a pool's own limit is no reason
+    with pytest.raises(OutOfMemoryError):
+        mebibytes(1 << 22, pool=cudaly.MemoryPool())
     assert eventually(lambda: not cache.cached)
 
 

@@ -11,7 +11,10 @@ from pathlib import Path
 
 import pytest
 
-MODULES = ["cudaly", *(f"cudaly.{name}" for name in ("guards", "kernels", "monitor", "nvtx", "protocols", "sim"))]
+MODULES = [
+    "cudaly",
+    *(f"cudaly.{name}" for name in ("guards", "ipc", "kernels", "monitor", "nvtx", "protocols", "sim")),
+]
 PRIVATE = re.compile(r"(?<![A-Za-z0-9_])_[A-Za-z]\w*")
 
 

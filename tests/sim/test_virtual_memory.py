@@ -3,10 +3,10 @@
 import os
 
 import pytest
-from contract.test_virtual_memory import BY_DESCRIPTOR, NO_ACCESS, READ, create, granule, mapped, properties
 from cuda.bindings import driver as cu
 from sim.memory_support import JUNK, read
 from sim.support import new_stream, ok, status
+from sim.virtual_support import BY_DESCRIPTOR, NO_ACCESS, READ, create, granule, mapped, properties
 
 pytestmark = pytest.mark.usefixtures("context")
 
