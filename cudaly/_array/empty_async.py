@@ -29,7 +29,7 @@ from cudaly._core.devices.device import device_at
 from cudaly._core.sync.capture import current_capture
 from cudaly._core.sync.poller import running_loop
 from cudaly._core.sync.stream_handle import StreamHandle
-from cudaly._memory import pools
+from cudaly._memory import pools, tracing
 from cudaly._memory.allocation import try_to_allocate
 from cudaly._memory.memory import Memory
 from cudaly._memory.pool_handle import PoolHandle
@@ -70,19 +70,31 @@ def empty_async(
     stream: StreamLike | None = None,
     pool: MemoryPool | None = None,
 ) -> Coroutine[object, None, DeviceArray[np.generic]]: ...
-async def empty_async(
+def empty_async(
     shape: SupportsIndex | Sequence[SupportsIndex],
     dtype: object = np.float32,
     *,
     device: DeviceLike | None = None,
     stream: StreamLike | None = None,
     pool: MemoryPool | None = None,
-) -> DeviceArray[np.generic]:
+) -> Coroutine[object, None, DeviceArray[np.generic]]:
     """Like `empty`, but if the pool or the device is full, wait for room without blocking the event loop.
 
     The requests on one pool are served in the order of their arrival, and each can be cancelled. One that is larger
     than the pool's limit or the device raises `OutOfMemoryError` at once.
     """
+    line = tracing.user_line() if tracing.open_traces else None  # in a task of its own, no caller is on the stack
+    return _empty(shape, dtype, device, stream, pool, line)
+
+
+async def _empty(
+    shape: object,
+    dtype: object,
+    device: DeviceLike | None,
+    stream: StreamLike | None,
+    pool: MemoryPool | None,
+    line: tuple[str, int] | None,
+) -> DeviceArray[np.generic]:
     element = as_dtype(dtype)
     lengths = as_shape(shape, element.itemsize)
     nbytes = math.prod(lengths) * element.itemsize
@@ -98,6 +110,8 @@ async def empty_async(
             if not turn.done():
                 await asyncio.shield(asyncio.wrap_future(turn))
             memory = await _poll(source, nbytes, handle, pool)
+    if line is not None and memory.record is not None:
+        memory.record.file, memory.record.line = line
     return wrap(
         DeviceArray, view_over(memory, memory.value, lengths, c_strides(lengths, element.itemsize), element, False)
     )

@@ -47,6 +47,13 @@ class End(Holder[ScalarT_co]):
         self._link.close(_CLOSE_TIMEOUT)
         super().close()
 
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None, /
+    ) -> None:
+        """After an error the other side gets `ProcessLostError`, so that it cannot take what it has for the whole."""
+        self._link.close(0, is_well=error is None or isinstance(error, EOFError | BrokenPipeError | GeneratorExit))
+        self.close()
+
 
 class Sender(End[ScalarT_co]):
     """The end of a `channel` that fills its slots. Each child that gets it as an argument has a copy of its own."""

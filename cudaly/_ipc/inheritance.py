@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from multiprocessing import context, process, reduction, util
@@ -59,36 +60,62 @@ def require_starting_child(thing: object) -> None:
         )
 
 
+class Start:
+    """The start of a child that this thread pickles arguments for. Nothing announces its end, so it is asked."""
+
+    def __init__(self) -> None:
+        self._popen, self._thread = context.get_spawning_popen(), threading.get_ident()
+
+    def has_succeeded(self) -> bool | None:
+        """`None` while that is not known."""
+        if hasattr(self._popen, "pid"):
+            return True
+        return False if self._thread == threading.get_ident() and context.get_spawning_popen() is None else None
+
+
 @functools.cache
 def watch_own_end() -> None:
     """It must come before `multiprocessing` joins the children, which may be waiting for this process."""
-
-    def end() -> None:
-        error = sys.exception() or getattr(sys, "last_value", None)
-        _end(error is None or (isinstance(error, SystemExit) and not error.code))
-
-    util.Finalize(None, end, exitpriority=0)
+    util.Finalize(None, lambda: _end(sys.exception() or getattr(sys, "last_value", None)), exitpriority=0)
 
 
 @functools.cache
 def watch_end_of_child() -> None:
     """Call it while the child's arguments are being unpickled.
 
-    Nothing public tells a child whether its target has raised, so this wraps the method that returns its exit code.
+    Nothing public tells a child that its target has returned or raised, so this wraps the method that calls it.
     """
     bootstrap: Callable[..., int] = vars(process.BaseProcess)["_bootstrap"]
 
-    def run_and_end(*arguments: object, **keywords: object) -> int:
-        code = bootstrap(*arguments, **keywords)
-        _end(code == 0)
-        return code
+    def watch_and_bootstrap(child: process.BaseProcess, *arguments: object, **keywords: object) -> int:
+        vars(child)["run"] = functools.partial(_run_and_end, child.run)
+        return bootstrap(child, *arguments, **keywords)
 
-    type.__setattr__(process.BaseProcess, "_bootstrap", run_and_end)
+    type.__setattr__(process.BaseProcess, "_bootstrap", watch_and_bootstrap)
 
 
-def _end(is_well: bool) -> None:
-    for action in before_ending:
-        action(is_well)
+def _run_and_end(run: Callable[[], None]) -> None:
+    try:
+        run()
+    finally:
+        _end(sys.exception())
+
+
+def _end(error: BaseException | None) -> None:
+    """In a child, threads may still be at work."""
+    is_well = error is None or (isinstance(error, SystemExit) and not error.code)
+    others = [each for each in threading.enumerate() if not each.daemon and each is not threading.main_thread()]
+
+    def end() -> None:
+        for thread in others:
+            thread.join()
+        for action in before_ending:
+            action(is_well)
+
+    if others:
+        threading.Thread(target=end, name="cudaly-ipc").start()
+    else:
+        end()
 
 
 def _inherit(inherited: _Inherited) -> Descriptor:

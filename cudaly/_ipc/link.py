@@ -142,8 +142,8 @@ class Link:
         """The copy counts as open from now on."""
         if self._entry is None:
             raise self.failure or BrokenPipeError("The channel has been closed.")
-        position = roster.expect(self._entry.roster, self.side)
-        return _arrive, (self.side, self._free, self._ready, self._line, self._entry.roster, position)
+        departure = roster.expect_in_child(self._entry.roster, self.side)
+        return _arrive, (self.side, self._free, self._ready, self._line, *departure)
 
     def _read(self, claim: Claim) -> bool:
         with contextlib.suppress(BlockingIOError):
@@ -158,7 +158,7 @@ class Link:
     def _obstacle(self, entry: roster.Entry) -> Callable[[], Exception] | None:
         other = SENDER + RECEIVER - self.side
         has_hung_up = self._has_hung_up()
-        lost = other if has_hung_up and entry.has_open(other) else entry.lost_side()
+        lost = entry.lost_side(other if has_hung_up else None)
         if lost is not None:
             return functools.partial(
                 ProcessLostError,
@@ -201,19 +201,15 @@ def connect(slots: int) -> tuple[Link, Link]:
     with first, second:
         lines = Descriptor(os.dup(first.fileno())), Descriptor(os.dup(second.fileno()))
     sender, receiver = [
-        Link(
-            side, free.duplicate(), ready.duplicate(), line, roster.Entry(everyone, roster.expect(everyone, side), side)
-        )
+        Link(side, free.duplicate(), ready.duplicate(), line, roster.Entry(*roster.expect(everyone, side), side))
         for side, line in zip((SENDER, RECEIVER), lines, strict=True)
     ]
     return sender, receiver
 
 
-def _arrive(side: int, free: Descriptor, ready: Descriptor, line: Descriptor, everyone: Descriptor, at: int) -> Link:
+def _arrive(side: int, free: Descriptor, ready: Descriptor, line: Descriptor, ticket: Descriptor, at: int) -> Link:
     inheritance.watch_end_of_child()
-    entry = roster.Entry(everyone, at, side)
-    everyone.close()  # it shares the parent's lock
-    return Link(side, free, ready, line, entry)
+    return Link(side, free, ready, line, roster.Entry(ticket, at, side))
 
 
 def _pipe() -> Descriptor:

@@ -166,13 +166,15 @@ def hasten(pool: PoolHandle, nbytes: int) -> None:
     context = pool.context
     if pool.device_usage.pending or not pool.value:
         _hasten_frees(context)
-    others = [other for other in pools(context.index) if other.value and other is not pool]
-    if others and nbytes <= pool.room() and nbytes > _unused(pool) + device_at(context.index).memory_info().free:
+    if nbytes <= pool.room() and nbytes > _unused(pool) + device_at(context.index).memory_info().free:
         for timeline in known_timelines():
             if timeline.context is context and timeline.is_freeing():
                 with contextlib.suppress(CudaError):
                     timeline.poll()
-        _release_unused(context, others)
+        if closed_while_freeing.get(context, 0) > context.finished:
+            backlog.start_barrier(context)
+        backlog.everywhere.start()  # closed pools
+        _release_unused(context, [other for other in pools(context.index) if other.value and other is not pool])
 
 
 def reclaim(context: Context) -> None:

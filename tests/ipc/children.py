@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import multiprocessing
 import os
 import signal
 import sys
@@ -42,6 +43,16 @@ def send_behind_slow_work(sender):
     timer = threading.Timer(0.1, hold.__exit__, (None, None, None))
     timer.daemon = True
     timer.start()
+
+
+def send_on_a_thread(sender):
+    cudaly.ipc.channel(1, "int8")
+    threading.Timer(0.1, send, (sender, [7], "return")).start()
+
+
+def pass_on_the_receiver(sender, receiver, results):
+    multiprocessing.get_context("spawn").Process(target=take_all, args=(receiver, results)).start()
+    send(sender, [7], "return")
 
 
 def take(receiver, count, ending):

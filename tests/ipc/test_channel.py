@@ -134,6 +134,14 @@ def test_closing_inside_a_slot_says_that_it_was_not_sent(ends):
         take(receiver)
 
 
+def test_an_error_that_leaves_a_sender_s_with_statement_is_no_clean_end(ends):
+    sender, receiver = ends
+    with pytest.raises(KeyError), sender:
+        send(sender, 1)
+        raise KeyError
+    assert (take(receiver), type(raised(take, receiver))) == (1, ipc.ProcessLostError)
+
+
 def test_a_dropped_end_counts_as_closed_and_a_kept_error_keeps_no_end_open():
     sender, receiver = ipc.channel(4, np.int32)
     del sender

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import random
+import threading
 import time
 from collections import deque
 
@@ -90,8 +91,26 @@ def test_a_death_is_seen_while_other_copies_are_open_and_what_was_taken_stays(st
 def test_a_child_that_is_killed_as_it_starts_is_lost(start):
     sender, receiver = ipc.channel(4, np.int32)
     start(children.send, sender, [], context=multiprocessing.get_context("spawn")).kill()
-    sender.close()
     assert take_all(receiver) == ([], ipc.ProcessLostError)
+
+
+def test_a_child_that_never_starts_is_not_missed(forkserver):
+    sender, receiver = ipc.channel(4, np.int32)
+    with pytest.raises(TypeError):
+        forkserver.Process(args=(sender, threading.Lock())).start()
+    sender.close()
+    assert take_all(receiver) == ([], EOFError)
+
+
+def test_a_child_s_copies_close_after_its_threads_and_before_it_joins_its_children(start, pipe):
+    sender, receiver = ipc.channel(4, np.int32)
+    start(children.send_on_a_thread, sender)
+    sender.close()
+    assert take_all(receiver) == ([7], EOFError)
+    sender, receiver = ipc.channel(4, np.int32)
+    start(children.pass_on_the_receiver, sender, receiver, pipe[1])
+    sender.close()
+    assert answer(pipe[0]) == ([7], EOFError)
 
 
 @pytest.mark.parametrize(("ending", "error"), [("return", BrokenPipeError), ("kill", ipc.ProcessLostError)])

@@ -92,7 +92,8 @@ def test_loops_on_several_threads_share_a_line(pool):
 
 
 @pytest.mark.cudaly_isolated(memory=64 * MIB)
-def test_a_full_device_gets_the_caches_of_other_pools():
+@pytest.mark.parametrize("is_closed", [False, True])
+def test_a_full_device_gets_the_caches_of_other_pools(is_closed):
     other = cudaly.MemoryPool()
 
     async def main():
@@ -101,6 +102,8 @@ def test_a_full_device_gets_the_caches_of_other_pools():
         await asyncio.sleep(0.02)
         assert not task.done()
         held.close()
+        if is_closed:
+            other.close()
         return (await task).size
 
     assert run(main()) == 40 * MIB

@@ -1,5 +1,6 @@
 """`trace_memory`."""
 
+import asyncio
 import copy
 import sys
 import weakref
@@ -28,6 +29,12 @@ def test_it_names_the_line_of_each_allocation_made_inside(last_device):
     assert trace.live() == [(16, 0, __file__, line + 1, "array"), (8, last_device, __file__, line, "array")]
     del small, large
     assert trace.live() == [] and later.size
+
+
+def test_a_request_that_runs_as_a_task_has_the_line_of_its_call():
+    with cudaly.trace_memory() as trace:
+        array, line = asyncio.run(cudaly.empty_async(1)), here()
+    assert trace.live() == [(array.nbytes, 0, __file__, line, "array")]
 
 
 def test_each_kind_of_holder(a):

@@ -30,7 +30,7 @@ class Physical:
         self.size = size
         self.device = device
         self.handle_types = handle_types
-        self.charge = 0 if is_imported else size
+        self.inode = os.fstat(file).st_ino  # the same for each import
         self.references, self.mappings = 1, 0
         self.is_new = not is_imported
         self.site = user_site()
@@ -81,7 +81,9 @@ class VirtualMemory:
         device = next((each for each in devices if trailer.endswith(each.uuid)), None)
         if device is None:
             raise DriverError(Status.INVALID_DEVICE)
-        return self._add(Physical(os.dup(file), size, device, handle_types, is_imported=True))
+        physical = Physical(os.dup(file), size, device, handle_types, is_imported=True)
+        require(size <= device.free_memory or self._has_twin(physical), Status.OUT_OF_MEMORY)
+        return self._add(physical)
 
     def release(self, physical: Physical) -> None:
         physical.references -= 1
@@ -153,9 +155,13 @@ class VirtualMemory:
             physical.close()
 
     def _count(self, physical: Physical, change: int) -> None:
-        physical.device.free_memory -= change * physical.charge
+        if not self._has_twin(physical):
+            physical.device.free_memory -= change * physical.size
         self._memory.device_allocations += change
         self._memory.device_bytes += change * physical.size
+
+    def _has_twin(self, physical: Physical) -> bool:
+        return any(other.inode == physical.inode for other in self.physical.values() if other is not physical)
 
     def _exactly(self, address: int, size: int) -> tuple[Reservation, list[Mapping]]:
         """The whole mappings that make up a range."""
