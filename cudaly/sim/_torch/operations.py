@@ -19,7 +19,7 @@ from cudaly.sim._streams.objects import LEGACY_STREAM, PER_THREAD_STREAM, Contex
 from cudaly.sim._streams.work_graph import predecessors
 from cudaly.sim._torch import internals
 from cudaly.sim._torch.indexing import Selection
-from cudaly.sim._torch.randomness import Draw
+from cudaly.sim._torch.randomness import Draw, this_thread
 from cudaly.sim._torch.tensors import Region
 
 
@@ -98,6 +98,8 @@ class Queue:
 
     def submit(self, task: Task, device: int, *, now: bool = False) -> None:
         """Raises what torch's check after a launch would."""
+        if this_thread.is_priming and task.name == "aten::fill_":
+            return
         handle = internals.current_stream(device)
         if status := self.driver.shim.exclusively(partial(self._submit, task, device, handle, now)):
             torch.cuda.check_error(status)

@@ -3,13 +3,27 @@
 import threading
 from collections.abc import Callable
 from functools import wraps
+from typing import ParamSpec
 from weakref import WeakKeyDictionary
 
 import torch
 
+P = ParamSpec("P")
+
 _OFFSET_STEP = 4  # the least that a CUDA generator takes
 _drawing = threading.Lock()
 _draws: "WeakKeyDictionary[object, list[Draw]]" = WeakKeyDictionary()  # by the capture, and then by its graph
+
+
+class _Thread(threading.local):
+    is_priming = False
+
+
+this_thread = _Thread()
+"""It is priming while torch stores a seed and an offset on the GPU, for kernels that the simulator does not run.
+
+Those writes are left out. torch 2.11 does not order them across streams, which is no fault of the program's.
+"""
 
 
 class Draw:
@@ -36,7 +50,7 @@ class Draw:
 def renew_at_replays(current_capture: Callable[[], object]) -> None:
     """torch tells only its own kernels where a generator stands at a replay, so its graphs are asked to tell ours."""
     graph_type = torch.cuda.CUDAGraph
-    end, replay = graph_type.capture_end, graph_type.replay
+    end, replay = graph_type.capture_end, _priming(graph_type.replay)
 
     @wraps(end)
     def capture_end(graph: torch.cuda.CUDAGraph) -> None:
@@ -50,4 +64,17 @@ def renew_at_replays(current_capture: Callable[[], object]) -> None:
             draw.renew()
         replay(graph)
 
+    graph_type.capture_begin = _priming(graph_type.capture_begin)
     graph_type.capture_end, graph_type.replay = capture_end, renew_and_replay
+
+
+def _priming(method: Callable[P, None]) -> Callable[P, None]:
+    @wraps(method)
+    def primed(*args: P.args, **kwargs: P.kwargs) -> None:
+        this_thread.is_priming = True
+        try:
+            method(*args, **kwargs)
+        finally:
+            this_thread.is_priming = False
+
+    return primed

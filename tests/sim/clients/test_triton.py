@@ -11,12 +11,13 @@ import pytest
 pytestmark = [pytest.mark.no_gpu, pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")]
 
 PROGRAM = """
+import os
 import sys
 
 
 class WithoutTorch:
     def find_spec(self, name, path, target=None):
-        if name == "torch":
+        if name == "torch" and "NEEDS_TORCH" not in os.environ:
             raise ModuleNotFoundError(name)
 
 
@@ -53,11 +54,13 @@ np.testing.assert_allclose(result, np.exp(values) / np.exp(values).sum(1, keepdi
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    if tuple(map(int, importlib.metadata.version("triton").split(".")[:2])) < (3, 8):
-        pytest.skip("this Triton may need torch")
+    needs_torch = tuple(map(int, importlib.metadata.version("triton").split(".")[:2])) < (3, 8)
+    if needs_torch and not importlib.util.find_spec("torch"):
+        pytest.skip("this Triton needs torch")
     folder = tmp_path_factory.mktemp("triton")
     (folder / "program.py").write_text(PROGRAM)
     plain = {name: value for name, value in os.environ.items() if not name.startswith(("TRITON_", "CUDALY_SIM"))}
+    plain |= {"NEEDS_TORCH": "1"} if needs_torch else {}
 
     def run(*arguments, **settings):
         command = [sys.executable, "-m", "cudaly", "sim", str(folder / "program.py"), *arguments]
