@@ -16,6 +16,7 @@ from typing import Literal, NamedTuple, Self
 
 from cudaly._core.devices.device import Device, device_at
 from cudaly._core.sync.timeline import Timeline
+from cudaly._driver import interrupts
 from cudaly._memory import deferred
 from cudaly.errors import CudaError
 
@@ -93,7 +94,7 @@ class Record:
 
     def describe(self, is_dropped: bool = False) -> Allocation:
         kinds = {hold.kind for hold in self.holds.values()}
-        held_by = next((kind for kind in _HOLDERS if kind in kinds), _HOLDERS[0])
+        held_by = min(_HOLDERS, key=lambda kind: kind not in kinds)
         return Allocation(self.nbytes, device_at(self.index), self.file, self.line, "stream" if is_dropped else held_by)
 
     def busy_timelines(self) -> list[Timeline]:
@@ -143,7 +144,7 @@ class MemoryTrace:
     def __enter__(self) -> Self:
         if self in open_traces:
             raise RuntimeError("This trace is already open. Call cudaly.trace_memory() once for each `with`.")
-        open_traces.append(self)
+        open_traces[sys.maxsize :] = [self]  # Ctrl-C could fall just after a call of `append`
         return self
 
     def __exit__(
@@ -175,6 +176,7 @@ class MemoryTrace:
         self._sweep_at = max(_FEWEST_TO_SWEEP, 2 * len(self._dropped))
 
 
+interrupts.protect(MemoryTrace, interrupts.begun, "__exit__")
 Allocation.__module__ = MemoryTrace.__module__ = "cudaly"
 
 
