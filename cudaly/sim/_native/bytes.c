@@ -19,7 +19,8 @@ enum {
 };
 
 static word space, space_size;
-static char *backed; /* for each page, whether it holds its own bytes */
+static char *backed; /* for each page, 0 until it holds its own bytes, then one of these: */
+enum { PRIVATE = 1, SHARED }; /* a page that the program reaches, or that a file backs, is shared and can fault */
 
 /* Rows in layers, as Python's `Box` lays them out. */
 struct box { word address, width, rows, pitch, layers, layer_pitch; };
@@ -27,10 +28,12 @@ struct box { word address, width, rows, pitch, layers, layer_pitch; };
 static word least(word a, word b) { return a < b ? a : b; }
 static int in_space(word address) { return address - space < space_size; }
 static char *flag_of(word address) { return backed + (address - space) / PAGE; }
+static word pages_of(word address, word size) { return flag_of(address + size - 1) - flag_of(address) + 1; }
 static word rest_of_page(word address, word size) { return least(size, PAGE - address % PAGE); }
 static word row_of(const struct box *box, word layer, word row) {
   return box->address + layer * box->layer_pitch + row * box->pitch;
 }
+static word last_of(const struct box *box) { return row_of(box, box->layers - 1, box->rows - 1) + box->width - 1; }
 
 /* Returns the first address, or 0 if the system cannot map that much. */
 EXPORT word cudaly_sim_map_address_space(word size) {
@@ -48,7 +51,7 @@ static void back(word address, word size) {
   for (word page = address - address % PAGE; page < address + size; page += PAGE) {
     if (*flag_of(page)) continue;
     memset((void *)page, JUNK, PAGE);
-    *flag_of(page) = 1;
+    *flag_of(page) = PRIVATE;
   }
 }
 
@@ -56,7 +59,7 @@ static void back(word address, word size) {
 EXPORT void cudaly_sim_expose(word address, word size, word junk) {
   back(address, least(size, junk));
   back(address + size - 1, 1);
-  memset(flag_of(address), 1, flag_of(address + size - 1) - flag_of(address));
+  memset(flag_of(address), SHARED, pages_of(address, size));
 }
 
 /* Puts a file's pages in a range, and junk in their first `junk` bytes. With the file -1 the range is ordinary again. */
@@ -65,7 +68,7 @@ EXPORT int cudaly_sim_map_file(word address, word size, int file, word junk) {
   if (mmap((void *)address, size, PROT_READ | PROT_WRITE, kind | MAP_FIXED, file, 0) == MAP_FAILED) return 0;
   madvise((void *)address, size, MADV_DONTDUMP);
   madvise((void *)address, size, MADV_NOHUGEPAGE);
-  memset(flag_of(address), file >= 0, size / PAGE);
+  memset(flag_of(address), file < 0 ? 0 : SHARED, size / PAGE);
   memset((void *)address, JUNK, least(size, junk));
   return 1;
 }
@@ -134,7 +137,7 @@ static void copy(const struct box *target, word source_box) {
 }
 
 static void touch_ends(const struct box *box, word write) {
-  char *ends[] = {(char *)box->address, (char *)row_of(box, box->layers - 1, box->rows - 1) + box->width - 1};
+  char *ends[] = {(char *)box->address, (char *)last_of(box)};
   for (int i = 0; i < 2; i++) {
     if (write) __atomic_fetch_add((volatile char *)ends[i], 0, __ATOMIC_SEQ_CST);
     else (void)*(volatile char *)ends[i];
@@ -166,7 +169,23 @@ static int guarded(void (*work)(const struct box *, word), const struct box *box
   return finished;
 }
 
+/* The guard takes four system calls, which is far longer than a small copy. */
+static int can_fault(const struct box *box) {
+  word first = box->address, last = last_of(box);
+  return !in_space(first) || !in_space(last) || memchr(flag_of(first), SHARED, pages_of(first, last - first + 1));
+}
+
 /* Each of these returns 0 if it met memory that it could not read or write. */
-EXPORT int cudaly_sim_fill(const struct box *target, word pattern) { return guarded(fill, target, pattern); }
-EXPORT int cudaly_sim_copy(const struct box *target, word source) { return guarded(copy, target, source); }
+EXPORT int cudaly_sim_fill(const struct box *target, word pattern) {
+  if (can_fault(target)) return guarded(fill, target, pattern);
+  fill(target, pattern);
+  return 1;
+}
+
+EXPORT int cudaly_sim_copy(const struct box *target, const struct box *source) {
+  if (can_fault(target) || can_fault(source)) return guarded(copy, target, (word)source);
+  copy(target, (word)source);
+  return 1;
+}
+
 EXPORT int cudaly_sim_probe(const struct box *box, word write) { return guarded(touch_ends, box, write); }
