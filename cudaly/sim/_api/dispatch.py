@@ -77,23 +77,27 @@ class Dispatcher:
                 return Status.NOT_PERMITTED
         driver.work_graph.call_name = name
         caller.default_is_per_thread = slot & 1 == 1
-        caller.words = words = (*words, 0)  # the last is for the parameter that takes up no argument
+        caller.words = words
         if name in self._failures:
             context = _context_acted_on(caller, handler)
             if status := self._next_failure(name, context.device.ordinal if context else None):
                 if status in STICKY and context:
                     driver.work_graph.poison(context, status)
                 return status
-        arguments: list[object] = []
+        spread = handler.spread(words) if handler.implicit else words
+        arguments: list[object] = list(spread)
+        objects: list[object] = []  # the arguments that are more than a word
         try:
-            arguments = [read(caller, words[index]) for read, index in handler.readers]
-            if not handler.survives_fault and (context := _context_of(arguments)) and context.fault:
+            for position, read in handler.readers:
+                arguments[position] = found = read(caller, spread[position])
+                objects.append(found)
+            if not handler.survives_fault and (context := _context_of(objects)) and context.fault:
                 return context.fault
             if driver.captures.open:
-                driver.captures.check(caller, name, arguments)
+                driver.captures.check(caller, name, objects)
             answer = handler.function(caller, *arguments) or 0
         except DriverError as error:
-            self._report(error, name, arguments, words[0])
+            self._report(error, name, objects, words)
             return error.status
         if name in _DESTROYERS and isinstance(arguments[0], (Stream, Event, Context, Pool, Graph, GraphExec)):
             driver.reports.note_destroyed(arguments[0].handle, name)
@@ -109,7 +113,7 @@ class Dispatcher:
             return status
         return self._nvml.answer(name, *words)
 
-    def _report(self, error: DriverError, name: str, arguments: list[object], first_word: int) -> None:
+    def _report(self, error: DriverError, name: str, arguments: list[object], words: tuple[int, ...]) -> None:
         """Report the few errors that a correct program never gets."""
         reports, memory = self._driver.reports, self._driver.memory
         stream = next((argument for argument in arguments if isinstance(argument, Stream)), None)
@@ -119,8 +123,8 @@ class Dispatcher:
         elif isinstance(error, BadAddress):
             start, end = error.box.address, error.box.end
             reports.bad_address(make_call(name, "uses", stream, range(start, end)), memory.last_below(start))
-        elif name in _FREES and error.status == Status.INVALID_VALUE and memory.find(first_word) is None:
-            reports.bad_free(make_call(name, "frees it again", stream), first_word)
+        elif name in _FREES and error.status == Status.INVALID_VALUE and memory.find(words[0]) is None:
+            reports.bad_free(make_call(name, "frees it again", stream), words[0])
 
     def _next_failure(self, name: str, ordinal: int | None) -> int:
         status, failures = 0, self._failures[name]
@@ -148,9 +152,9 @@ def _context_of(arguments: list[object]) -> Context | None:
 
 def _context_acted_on(caller: Caller, handler: Handler) -> Context | None:
     arguments: list[object] = []
-    for read, index in handler.readers:
+    for position, read in handler.readers:
         with suppress(DriverError):
-            argument = read(caller, caller.words[index])
+            argument = read(caller, handler.spread(caller.words)[position])
             arguments.append(argument.primary if isinstance(argument, Device) else argument)
     pools = [each.device.primary for each in arguments if isinstance(each, Pool)]
     streams = [each for each in arguments if isinstance(each, Stream)]  # a peer copy names its stream last

@@ -13,8 +13,9 @@ The first parameter is the `Caller`. The function raises `DriverError` to fail, 
 import ctypes
 import struct
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import UnionType
-from typing import Annotated, NamedTuple, TypeVar, get_args, get_origin
+from typing import Annotated, NoReturn, TypeVar, get_args, get_origin
 
 from cudaly.sim._base.status import BadHandle, DriverError, Status, require
 from cudaly.sim._memory.pools import Pool
@@ -24,7 +25,6 @@ from cudaly.sim._state.waiting import Wait
 from cudaly.sim._streams.objects import PER_THREAD_STREAM, Context, Device, Event, Stream
 
 Reader = Callable[[Caller, int], object]
-T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Wait | None])
 
 
@@ -61,11 +61,11 @@ def _current(caller: Caller, word: int) -> Context:
 def read_stream(caller: Caller, handle: int) -> Stream:
     if handle <= PER_THREAD_STREAM:
         return caller.default_stream(caller.current(), handle)
-    return _known(caller.driver.streams.get(handle), Status.INVALID_HANDLE, "stream", handle)
+    return caller.driver.streams.get(handle) or _refuse(Status.INVALID_HANDLE, "stream", handle)
 
 
 def _event(caller: Caller, handle: int) -> Event:
-    return _known(caller.driver.events.get(handle), Status.INVALID_HANDLE, "event", handle)
+    return caller.driver.events.get(handle) or _refuse(Status.INVALID_HANDLE, "event", handle)
 
 
 def _default_stream(caller: Caller, word: int) -> Stream:
@@ -73,23 +73,21 @@ def _default_stream(caller: Caller, word: int) -> Stream:
 
 
 def _pool(caller: Caller, handle: int) -> Pool:
-    return _known(caller.driver.memory.pools.get(handle), Status.INVALID_VALUE, "pool", handle)
+    return caller.driver.memory.pools.get(handle) or _refuse(Status.INVALID_VALUE, "pool", handle)
 
 
 def _graph(caller: Caller, handle: int) -> Graph:
     unfinished = (capture.graph for capture in caller.driver.captures.open if capture.graph.handle == handle)
     graph = caller.driver.graphs.get(handle) or next(unfinished, None)
-    return _known(graph, Status.INVALID_VALUE, "graph", handle)
+    return graph or _refuse(Status.INVALID_VALUE, "graph", handle)
 
 
 def _executable(caller: Caller, handle: int) -> GraphExec:
-    return _known(caller.driver.executables.get(handle), Status.INVALID_VALUE, "executable graph", handle)
+    return caller.driver.executables.get(handle) or _refuse(Status.INVALID_VALUE, "executable graph", handle)
 
 
-def _known(found: T | None, otherwise: Status, kind: str, handle: int) -> T:
-    if found is None:
-        raise BadHandle(otherwise, kind, handle)
-    return found
+def _refuse(status: Status, kind: str, handle: int) -> NoReturn:
+    raise BadHandle(status, kind, handle)
 
 
 def read_struct(layout: struct.Struct, address: int) -> tuple[int, ...]:
@@ -105,7 +103,6 @@ ContextOrNone = Annotated[Context | None, lambda caller, word: _any_context(call
 ContextOrCurrent = Annotated[Context, lambda caller, word: _context(caller, word) if word else caller.current()]
 
 _READERS: dict[object, Reader] = {
-    int: lambda caller, word: word,
     Device: _device,
     Context: _context,
     Stream: read_stream,
@@ -135,12 +132,21 @@ def _reader(annotation: object) -> Reader:
     return output
 
 
-class Handler(NamedTuple):
+@dataclass(slots=True)
+class Handler:
     function: Callable[..., Wait | None]
-    readers: tuple[tuple[Reader, int], ...]  # for each parameter, how to read it and from which word
+    readers: list[tuple[int, Reader]]  # by position, for the parameters that are not plain words
+    implicit: list[int]  # the positions of those that take up no C argument
     words: int
     needs_init: bool
     survives_fault: bool
+
+    def spread(self, words: tuple[int, ...]) -> list[int]:
+        """A word for each parameter."""
+        spread = list(words)
+        for position in self.implicit:
+            spread.insert(position, 0)
+        return spread
 
 
 HANDLERS: dict[str, Handler] = {}
@@ -154,12 +160,10 @@ def entry(*symbols: str, needs_init: bool = True, survives_fault: bool = False) 
 
     def register(function: F) -> F:
         annotations = [value for name, value in function.__annotations__.items() if name != "return"][1:]
-        readers, words = [], 0
-        for reader in map(_reader, annotations):
-            implicit = reader in (_current, _default_stream)
-            readers.append((reader, -1 if implicit else words))
-            words += not implicit
-        HANDLERS.update(dict.fromkeys(symbols, Handler(function, tuple(readers), words, needs_init, survives_fault)))
+        readers = [(position, _reader(each)) for position, each in enumerate(annotations) if each is not int]
+        implicit = [position for position, reader in readers if reader in (_current, _default_stream)]
+        handler = Handler(function, readers, implicit, len(annotations) - len(implicit), needs_init, survives_fault)
+        HANDLERS.update(dict.fromkeys(symbols, handler))
         return function
 
     return register
