@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from types import FrameType
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ class Site(NamedTuple):
 
 
 UNKNOWN_SITE = Site("<unknown>", 0)
+_shared_site = lru_cache(4096)(Site)  # every operation keeps one, and a program has few
 
 
 fallbacks: list[Callable[[], FrameType | None]] = []
@@ -37,7 +38,7 @@ def _innermost(frame: FrameType | None) -> Site | None:
     while frame is not None:
         file = frame.f_code.co_filename
         if _is_users(file) and (file != "<string>" or "__name__" in frame.f_globals):  # not a library's `exec`
-            return Site(file, frame.f_lineno or 0)
+            return _shared_site(file, frame.f_lineno or 0)
         frame = frame.f_back
     return None
 

@@ -124,7 +124,6 @@ class Operation:
         "done",
         "rank",
         "unmet",
-        "dependents",
     )
 
     touches_memory: ClassVar[bool] = False  # whether the race detector must see it
@@ -148,7 +147,6 @@ class Operation:
     def __init__(self, duration: float = EVENT_SECONDS) -> None:
         self.duration = duration
         self.demanded = self.done = False
-        self.dependents: list[Operation] = []  # the demanded operations that wait for it
 
     @property
     def nbytes(self) -> int:

@@ -17,7 +17,7 @@ Invariants:
 """
 
 import _thread
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from time import monotonic
 
@@ -85,19 +85,23 @@ class WorkGraph:
         self.progress = Notifier()
         self.recorder = Recorder()
         self._ready: deque[Operation] = deque()
+        self._dependents: defaultdict[Operation, list[Operation]] = defaultdict(list)  # the demanded work behind each
 
     def enqueue(self, stream: Stream, operation: Operation, after: Iterable[Operation] = ()) -> None:
         """Put an operation at the tail of a stream. All work comes in here."""
         context = stream.context
-        earlier = [*predecessors(stream), *after]
+        earlier = predecessors(stream)
+        earlier += after
         self.stamp(stream, operation)
         if stream.tail is not None:
             operation.past = stream.tail.past
         for other in earlier:
-            if not operation.follows(other):
-                operation.past = operation.past.joined(other.past).advanced(other.stream.number, other.position)
-            elif other.stream is not stream:
+            if other.stream is stream:
+                continue
+            if operation.follows(other):
                 self._forget_if_known(other)
+            else:
+                operation.past = operation.past.joined(other.past).advanced(other.stream.number, other.position)
         if stream.blocking:
             context.blocking_tails[stream] = operation
         elif stream is context.legacy_stream:
@@ -136,7 +140,7 @@ class WorkGraph:
             for predecessor in operation.after:
                 if not predecessor.done:
                     operation.unmet += 1
-                    predecessor.dependents.append(operation)
+                    self._dependents[predecessor].append(operation)
                     stack.append(predecessor)
             if not operation.unmet:
                 self._ready.append(operation)
@@ -192,7 +196,7 @@ class WorkGraph:
                 continue
             foreign = [other for other in operation.after if other.stream.context is not context and not other.done]
             for other in foreign:
-                other.dependents.remove(operation)
+                self._dependents[other].remove(operation)
                 self._meet(operation)
             operation.after = [other for other in operation.after if other not in foreign]
             if isinstance(operation, Gate) and operation.reached:
@@ -219,9 +223,8 @@ class WorkGraph:
         self.recorder.add(make_entry(operation))
         operation.after = ()
         operation.milestones = _NO_MILESTONES
-        for dependent in operation.dependents:
+        for dependent in self._dependents.pop(operation, ()):
             self._meet(dependent)
-        operation.dependents.clear()
         self.progress.notify()
 
     def _meet(self, operation: Operation) -> None:
@@ -288,6 +291,10 @@ def unfinished(operations: Iterable[Operation]) -> Iterator[Operation]:
 def make_entry(operation: Operation) -> Entry:
     """Call it as the operation ends, while it still knows its predecessors."""
     stream = operation.stream
+    waits_for = []
+    for other in operation.after:
+        if other.stream is not stream:
+            waits_for.append((other.stream.handle, other.position))
     return (
         operation.kernel or operation.name,
         stream.context.device.ordinal,
@@ -298,5 +305,5 @@ def make_entry(operation: Operation) -> Entry:
         operation.nbytes,
         operation.site.file,
         operation.site.line,
-        tuple([(other.stream.handle, other.position) for other in operation.after if other.stream is not stream]),
+        tuple(waits_for),
     )
