@@ -250,6 +250,22 @@ def test_host_memory_that_was_unmapped_meanwhile_faults_the_context(cudaly_machi
         assert cudaly_machine.live().allocations == before.allocations
 
 
+@pytest.mark.parametrize("fills", [True, False])
+def test_pinned_memory_that_the_program_has_protected_faults_the_context(fills):
+    protect = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
+        ("mprotect", ctypes.CDLL(None))
+    )
+    size = 3 * mmap.PAGESIZE
+    with own_context():
+        host, pointer, stream = ok(cu.cuMemAllocHost(size)), allocate(size), new_stream()
+        page = host - host % mmap.PAGESIZE + mmap.PAGESIZE
+        ok(cu.cuMemsetD8Async(host, 1, size, stream) if fills else cu.cuMemcpyAsync(pointer, host, size, stream))
+        assert protect(page, mmap.PAGESIZE, 0) == 0
+        outcome = status(cu.cuStreamSynchronize(stream))
+        assert protect(page, mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE) == 0
+        assert outcome == "ILLEGAL_ADDRESS"
+
+
 @pytest.mark.cudaly_expect("uninitialized", "use-after-free")
 def test_a_copy_of_pool_memory_needs_its_stream_s_context_and_a_memset_needs_access(context, pool):
     stream, plain, host = new_stream(), allocate(4), pinned(4)

@@ -16,6 +16,7 @@ enum {
   JUNK = 0xDB, /* far from zero as any type of number */
   PAGE = 4096,
   WORTH_RETURNING = 1 << 18, /* to the system; below this, overwriting is quicker */
+  ALWAYS_GUARDED = 1 << 20,  /* a box this long is not searched for shared pages */
 };
 
 static word space, space_size;
@@ -170,20 +171,21 @@ static int guarded(void (*work)(const struct box *, word), const struct box *box
 }
 
 /* The guard takes four system calls, which is far longer than a small copy. */
-static int can_fault(const struct box *box) {
+static int needs_guard(const struct box *box) {
   word first = box->address, last = last_of(box);
-  return !in_space(first) || !in_space(last) || memchr(flag_of(first), SHARED, pages_of(first, last - first + 1));
+  if (!in_space(first) || !in_space(last) || last - first >= ALWAYS_GUARDED) return 1;
+  return memchr(flag_of(first), SHARED, pages_of(first, last - first + 1)) != NULL;
 }
 
 /* Each of these returns 0 if it met memory that it could not read or write. */
 EXPORT int cudaly_sim_fill(const struct box *target, word pattern) {
-  if (can_fault(target)) return guarded(fill, target, pattern);
+  if (needs_guard(target)) return guarded(fill, target, pattern);
   fill(target, pattern);
   return 1;
 }
 
 EXPORT int cudaly_sim_copy(const struct box *target, const struct box *source) {
-  if (can_fault(target) || can_fault(source)) return guarded(copy, target, (word)source);
+  if (needs_guard(target) || needs_guard(source)) return guarded(copy, target, (word)source);
   copy(target, (word)source);
   return 1;
 }
