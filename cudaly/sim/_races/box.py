@@ -19,4 +19,6 @@ class Box(NamedTuple):
 
     @property
     def end(self) -> int:
+        if not self.pitch:
+            return self.address + self.width
         return self.address + (self.layers - 1) * self.layer_pitch + (self.rows - 1) * self.pitch + self.width

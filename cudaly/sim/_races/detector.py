@@ -17,12 +17,13 @@ Invariants:
 """
 
 from collections import deque
-from itertools import islice
 from typing import TYPE_CHECKING
 
+from cudaly.sim._base.clocks import NOTHING, Clock
 from cudaly.sim._races.allocation import Allocation, MemoryOperation, ShadowState
 from cudaly.sim._races.box import Box
 from cudaly.sim._races.footprints import Footprint, simplified
+from cudaly.sim._races.history import Conflict
 from cudaly.sim._races.reports import Reports, Use
 from cudaly.sim._races.value_waits import ValueWaits
 from cudaly.sim._streams.objects import Operation
@@ -31,7 +32,6 @@ from cudaly.sim._streams.work_graph import BACKLOG, WorkGraph
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-_MAX_CONFLICTS = 8  # for one access, or n streams that all race would cost n * n
 _MIN_SWEEP = 1024
 
 Touch = tuple[Allocation, Footprint, bool]  # and whether it writes
@@ -46,6 +46,7 @@ class RaceDetector:
         self._value_waits = ValueWaits()
         self._with_history: set[ShadowState] = set()
         self._kept = self._added = 0  # the uses that the last sweep left, and those that came since
+        self._swept = NOTHING  # what was known at the last sweep: until that changes, another would forget nothing
         work_graph.inspect = self.add
 
     def add(self, operation: Operation, freed: Allocation | None = None) -> None:
@@ -114,49 +115,58 @@ class RaceDetector:
                 self._check_free(operation, freed)
             elif isinstance(operation, MemoryOperation):
                 self._check_work(operation)
-            if self._added > 2 * self._kept + _MIN_SWEEP:
+            if self._added > 2 * self._kept + _MIN_SWEEP and self._known_to_all() is not self._swept:
                 self._sweep()
 
     def _check_work(self, operation: MemoryOperation) -> None:
         touches = self._declared.pop(operation, [])
-        for accesses, writes in ((operation.reads, False), (operation.writes, True)):
-            touches += [(allocation, simplified(box), writes) for allocation, box in accesses if allocation]
+        for access in operation.reads:
+            if access.allocation:
+                touches.append((access.allocation, simplified(access.box), False))
+        for access in operation.writes:
+            if access.allocation:
+                touches.append((access.allocation, simplified(access.box), True))
         for allocation, footprint, writes in touches:
-            self._check_touch(Use(operation, "writes" if writes else "reads", footprint), allocation, writes)
+            self._check_touch(operation, allocation, footprint, writes)
         if not (operation.is_copy and self._carries_junk(operation)):
             for allocation, footprint, writes in touches:
                 if writes and allocation.shadow.written is not None:
                     allocation.shadow.written.add(footprint)
 
-    def _check_touch(self, use: Use, allocation: Allocation, writes: bool) -> None:
-        shadow, (operation, _, footprint) = allocation.shadow, use
+    def _check_touch(self, operation: Operation, allocation: Allocation, footprint: Footprint, writes: bool) -> None:
+        shadow, action = allocation.shadow, "writes" if writes else "reads"
         if shadow.freed is not None:
-            self._reports.used_after_free(Use(shadow.freed, "frees", allocation.whole), use)
+            free = Use(shadow.freed, "frees", allocation.whole)
+            self._reports.used_after_free(free, Use(operation, action, footprint))
             return
         if operation.declares_late and (footprint.address < allocation.address or footprint.end > allocation.end):
-            self._reports.overrun(use, allocation)
-        self._check_allocated(use, allocation)
-        for history, action in ((shadow.writes, "writes"), (shadow.reads, "reads"))[: 1 + writes]:
-            for other, theirs, address in islice(history.conflicts(operation, footprint), _MAX_CONFLICTS):
-                if not self._value_waits.order(other, operation):
-                    self._reports.race(Use(other, action, theirs), use, address - allocation.address)
+            self._reports.overrun(Use(operation, action, footprint), allocation)
+        if shadow.allocated is not None and not self._is_after(operation, shadow.allocated):
+            allocated = Use(shadow.allocated, "allocates", allocation.whole)
+            self._reports.used_before_allocation(allocated, Use(operation, action, footprint))
+        if conflicts := shadow.writes.conflicts(operation, footprint):
+            self._report_races(conflicts, "writes", Use(operation, action, footprint), allocation)
+        if writes and (conflicts := shadow.reads.conflicts(operation, footprint)):
+            self._report_races(conflicts, "reads", Use(operation, action, footprint), allocation)
         (shadow.writes if writes else shadow.reads).add(operation, footprint)
         self._with_history.add(shadow)
         self._added += 1
 
-    def _check_allocated(self, use: Use, allocation: Allocation) -> None:
-        allocated = allocation.shadow.allocated
-        if allocated is not None and not (
-            use.operation.follows(allocated) or self._value_waits.precedes(allocated, use.operation)
-        ):
-            self._reports.used_before_allocation(Use(allocated, "allocates", allocation.whole), use)
+    def _report_races(self, conflicts: list[Conflict], action: str, use: Use, allocation: Allocation) -> None:
+        for other, theirs, address in conflicts:
+            if not self._value_waits.order(other, use.operation):
+                self._reports.race(Use(other, action, theirs), use, address - allocation.address)
+
+    def _is_after(self, operation: Operation, earlier: Operation) -> bool:
+        return operation.follows(earlier) or self._value_waits.precedes(earlier, operation)
 
     def _check_free(self, operation: Operation, allocation: Allocation) -> None:
         shadow, free = allocation.shadow, Use(operation, "frees", allocation.whole)
-        if operation.stream.public_handle is not None:  # the host may free at once what nothing has used
-            self._check_allocated(free, allocation)
+        by_host = operation.stream.public_handle is None  # which may free at once what nothing has used
+        if not by_host and shadow.allocated is not None and not self._is_after(operation, shadow.allocated):
+            self._reports.used_before_allocation(Use(shadow.allocated, "allocates", allocation.whole), free)
         for history, action in ((shadow.writes, "writes"), (shadow.reads, "reads")):
-            for other, theirs, _ in islice(history.conflicts(operation, free.footprint), _MAX_CONFLICTS):
+            for other, theirs, _ in history.conflicts(operation, free.footprint):
                 if not self._value_waits.precedes(other, operation):
                     self._reports.freed_in_use(Use(other, action, theirs), free)
         self._with_history.discard(shadow)
@@ -176,9 +186,13 @@ class RaceDetector:
             target.allocation.shadow.written.copy(target.box, source.box, origin)
         return True
 
+    def _known_to_all(self) -> Clock:
+        """The work that all unchecked and future work follows."""
+        return self._unchecked[0][0].known if self._unchecked else self._work_graph.known
+
     def _sweep(self) -> None:
         """Forget the uses that all later work follows. Callers let enough new uses gather to pay for the sweep."""
-        known = self._unchecked[0][0].known if self._unchecked else self._work_graph.known
+        self._swept = known = self._known_to_all()
         counts = {shadow: shadow.reads.drop(known) + shadow.writes.drop(known) for shadow in self._with_history}
         self._with_history = {shadow for shadow, count in counts.items() if count}
         self._kept, self._added = sum(counts.values()), 0

@@ -1,7 +1,6 @@
 """The past reads, or writes, of one allocation, indexed so that those which conflict with new work are found fast."""
 
-from collections.abc import Iterable, Iterator
-from itertools import product
+from collections.abc import Iterable
 
 from cudaly.sim._base.clocks import Clock
 from cudaly.sim._races.box import Box
@@ -9,9 +8,10 @@ from cudaly.sim._races.footprints import Footprint, first_shared
 from cudaly.sim._streams.objects import Operation, Stream
 
 _SMALL_FRONT = 16
+_MAX_CONFLICTS = 8  # for one access, or n streams that all race would cost n * n
 
 Scale = tuple[int, int, int]  # the bits of a footprint's extent, its pitch, and the bits of its width
-Place = tuple[int, int]  # its address and its column, without those bits
+Place = int  # its address without those bits (its band); with a pitch, `band * pitch + column`
 Cell = dict[Stream, dict[Footprint, Operation]]  # oldest first
 Conflict = tuple[Operation, Footprint, int]  # and the first byte that is shared
 
@@ -22,53 +22,94 @@ class History:
     A use is forgotten once a later one of the same bytes follows it: what races with the first races with the second.
     """
 
-    __slots__ = ("_front", "_grids")
+    __slots__ = ("_front", "_grids", "_apart", "_low", "_high")
 
     def __init__(self) -> None:
         self._front: dict[Stream, Operation] = {}  # whatever follows these follows every use
         self._grids: dict[Scale, dict[Place, Cell]] = {}
+        self._apart: dict[Footprint, Operation] = {}  # new uses beyond all earlier ones, filed only when needed
+        self._low = self._high = 0  # no use lies outside these addresses
 
     def add(self, operation: Operation, footprint: Footprint) -> None:
+        address, end = footprint.address, footprint.end
+        if not self._front:
+            self._low = self._high = address
         self._advance(operation)
+        if address >= self._high or end <= self._low:
+            self._apart[footprint] = operation
+        else:
+            self._file_apart()
+            self._file(operation, footprint)
+        if address < self._low:
+            self._low = address
+        if end > self._high:
+            self._high = end
+
+    def _file_apart(self) -> None:
+        if self._apart:
+            for footprint, operation in self._apart.items():
+                self._file(operation, footprint)
+            self._apart.clear()
+
+    def _file(self, operation: Operation, footprint: Footprint) -> None:
         address = footprint.address
         bits = (footprint.end - address - 1).bit_length()
         if isinstance(footprint, Box) and (pitch := footprint.pitch):
             width_bits = (footprint.width - 1).bit_length()
-            scale, place = (bits, pitch, width_bits), (address >> bits, address % pitch >> width_bits)
+            band, column = address >> bits, address % pitch >> width_bits
+            scale, place = (bits, pitch, width_bits), band * pitch + column
         else:
-            scale, place = (bits, 0, 0), (address >> bits, 0)
-        cell = self._grids.setdefault(scale, {}).setdefault(place, {})
+            scale, place = (bits, 0, 0), address >> bits
+        grid = self._grids.setdefault(scale, {})
+        if (cell := grid.get(place)) is None:
+            grid[place] = {operation.stream: {footprint: operation}}
+            return
         own = cell.pop(operation.stream, {})
         own.pop(footprint, None)
         own[footprint] = operation
         if cell:
-            stream, uses = next(reversed(cell.items()))
-            if footprint in uses and operation.follows(uses[footprint]):
+            uses = cell[stream := next(reversed(cell))]
+            if (other := uses.get(footprint)) and operation.follows(other):
                 del uses[footprint]
                 if not uses:
                     del cell[stream]
         cell[operation.stream] = own
 
-    def conflicts(self, operation: Operation, footprint: Footprint) -> Iterator[Conflict]:
-        """The uses that share a byte with this one and do not come before it."""
+    def conflicts(self, operation: Operation, footprint: Footprint) -> list[Conflict]:
+        """The first few uses that share a byte with this one and do not come before it."""
         if len(self._front) > _SMALL_FRONT:
             self._advance(operation)
-        if all(map(operation.follows, self._front.values())):
-            return
+        if footprint.address >= self._high or footprint.end <= self._low:
+            return []
+        for last in self._front.values():
+            if not operation.follows(last):
+                return self._search(operation, footprint)
+        return []
+
+    def _search(self, operation: Operation, footprint: Footprint) -> list[Conflict]:
+        self._file_apart()
+        found: list[Conflict] = []
         for scale, grid in self._grids.items():
-            for cell in _near(footprint, scale, grid):
-                for uses in cell.values():
+            for place in _near(footprint, scale, grid):
+                for uses in grid[place].values() if place in grid else ():
                     for theirs, other in reversed(uses.items()):
                         if operation.follows(other):
                             break
                         if (address := first_shared(footprint, theirs)) is not None:
-                            yield other, theirs, address
+                            found.append((other, theirs, address))
+                            if len(found) == _MAX_CONFLICTS:
+                                return found
+        return found
 
     def drop(self, known: Clock) -> int:
         """Forget the uses that the host knows to be done, and count the rest."""
         self._front = {stream: last for stream, last in self._front.items() if last.position > known[stream.number]}
+        if not self._front:
+            self._grids, self._apart = {}, {}
+            return 0
+        self._file_apart()
         grids, self._grids, count = self._grids, {}, 0
-        for scale, grid in grids.items() if self._front else ():
+        for scale, grid in grids.items():
             for place, cell in grid.items():
                 for stream, uses in cell.items():
                     done = known[stream.number]
@@ -81,19 +122,21 @@ class History:
         """Let an operation stand in the front for those that it follows."""
         front = self._front
         front.pop(operation.stream, None)
-        while front and operation.follows(next(reversed(front.values()))):
+        while front and operation.follows(front[next(reversed(front))]):
             front.popitem()
         front[operation.stream] = operation
 
 
-def _near(footprint: Footprint, scale: Scale, grid: dict[Place, Cell]) -> Iterable[Cell]:
-    """The cells in which a footprint that meets this one could begin."""
+def _near(footprint: Footprint, scale: Scale, grid: dict[Place, Cell]) -> Iterable[Place]:
+    """The places at which a footprint that meets this one could begin. Some may be empty."""
     bits, pitch, width_bits = scale
     bands = range((footprint.address + 1 >> bits) - 1, (footprint.end - 1 >> bits) + 1)
-    columns = _columns(footprint, pitch, width_bits) if pitch else [range(1)]
+    if not pitch:
+        return filter(bands.__contains__, grid) if len(bands) > len(grid) else bands
+    columns = _columns(footprint, pitch, width_bits)
     if len(bands) * sum(map(len, columns)) > len(grid):
-        return [cell for (band, column), cell in grid.items() if band in bands and any(column in c for c in columns)]
-    return [grid[place] for each in columns for place in product(bands, each) if place in grid]
+        return [place for place in grid if place // pitch in bands and any(place % pitch in each for each in columns)]
+    return [band * pitch + column for each in columns for band in bands for column in each]
 
 
 def _columns(footprint: Footprint, pitch: int, width_bits: int) -> list[range]:

@@ -16,11 +16,9 @@ class Written:
         self._pending: set[Footprint] = set()  # with gaps: their rows seldom need to be listed
 
     def add(self, footprint: Footprint) -> None:
-        if self._spans(footprint.address, footprint.end):
-            return
         if isinstance(footprint, Box) and not footprint.pitch:
             self._mark(footprint.address, footprint.end, written=True)
-        else:
+        elif not self._spans(footprint.address, footprint.end):
             self._pending.add(footprint)
             if len(self._pending) > _MAX_PENDING:
                 self._settle()
@@ -59,7 +57,9 @@ class Written:
 
     def _mark(self, start: int, end: int, *, written: bool) -> None:
         low, high = bisect_left(self._edges, start), bisect_right(self._edges, end)
-        self._edges[low:high] = [edge for edge, index in ((start, low), (end, high)) if index % 2 != written]
+        opening = () if low % 2 == written else (start,)
+        closing = () if high % 2 == written else (end,)
+        self._edges[low:high] = opening + closing
 
     def _settle(self) -> None:
         if not self._pending:
