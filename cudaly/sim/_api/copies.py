@@ -11,7 +11,7 @@ from cudaly.sim._api.attributes import MAX_PITCH
 from cudaly.sim._api.entry import DefaultStream, entry, read_struct
 from cudaly.sim._api.pointers import DEVICE, HOST
 from cudaly.sim._base.status import DriverError, Status, require
-from cudaly.sim._memory.memory import Mapped, Pinned, Pooled, rights
+from cudaly.sim._memory.memory import Mapped, Pinned, Plain, Pooled, rights
 from cudaly.sim._memory.pools import READ, READ_WRITE
 from cudaly.sim._races.allocation import Access
 from cudaly.sim._races.box import Box
@@ -38,8 +38,8 @@ def _locate(caller: Caller, memory_type: int, box: Box) -> Access:
     access = memory.locate(box, may_be_pageable=memory_type != DEVICE)
     if access.allocation is None:
         require(memory.address_space.is_mapped(box))
-    else:
-        require(access.cpu_reaches or memory_type != HOST)
+    elif memory_type == HOST:
+        require(access.cpu_reaches)
     return access
 
 
@@ -94,6 +94,8 @@ def _between(caller: Caller, target: int, to: Context, source: int, of: Context,
 
 def _check_rights(caller: Caller, stream: Stream, target: Access, source: Access, peer: bool) -> None:
     """Any copy can reach another device's plain memory. Other kinds take a grant of access, or a peer copy."""
+    if isinstance(target.allocation, Plain) and isinstance(source.allocation, Plain):
+        return
     require(not (isinstance(target.allocation, Pinned) and target.allocation.read_only))
     for side, needed in ((target, READ_WRITE), (source, READ)):
         if isinstance(side.allocation, Pooled) and not peer:
@@ -147,8 +149,8 @@ def _copy_async(caller: Caller, stream: Stream, sides: Sides, *, peer: bool = Fa
     target, source = sides
     _check_rights(caller, stream, target, source, peer)
     driver = caller.driver
-    if caller.driver.captures.of(stream) is not None:
-        caller.driver.captures.submit(stream, repeater(driver, partial(Copy, driver), target, source))
+    if driver.captures.of(stream) is not None:
+        driver.captures.submit(stream, repeater(driver, partial(Copy, driver), target, source))
         return None
     if source.allocation is None and not target.on_host:
         driver.work_graph.enqueue(stream, copy := _staged_now(driver, target, source))
@@ -312,11 +314,11 @@ def _declare_memsets(bits: int) -> None:
         require(address % element == 0 and (rows == 1 or (pitch % element == 0 and pitch >= count * element)))
         target = _locate(caller, DEVICE, Box(address, count * element, rows, pitch))
         require(target.allocation and rights(stream.context, target.allocation) == READ_WRITE)
-        make = partial(Fill, caller.driver, pattern=(value & mask) * (0xFFFF_FFFF // mask))
-        if caller.driver.captures.of(stream) is None:
-            caller.driver.work_graph.enqueue(stream, make(target))
+        driver, pattern = caller.driver, (value & mask) * (0xFFFF_FFFF // mask)
+        if driver.captures.of(stream) is None:
+            driver.work_graph.enqueue(stream, Fill(driver, target, pattern))
         else:
-            caller.driver.captures.submit(stream, repeater(caller.driver, make, target))
+            driver.captures.submit(stream, repeater(driver, partial(Fill, driver, pattern=pattern), target))
         return target.cpu_reaches
 
     @entry(f"cuMemsetD2D{bits}_v2")

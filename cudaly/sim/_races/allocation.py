@@ -1,7 +1,7 @@
 """Allocations as the race detector sees them, and the operations that access them."""
 
 import itertools
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 from cudaly.sim._base.sites import user_site
 from cudaly.sim._races.box import Box
@@ -28,13 +28,14 @@ class ShadowState:
 class Allocation:
     """What one call handed out or registered. A later allocation at the same address is another object."""
 
-    __slots__ = ("address", "size", "identifier", "device", "sync_memops", "origin", "site", "shadow")
+    __slots__ = ("address", "size", "end", "identifier", "device", "sync_memops", "origin", "site", "shadow")
     on_host = False
     cpu_reaches = False  # if so, it may be read and written unseen
 
     def __init__(self, address: int, size: int, device: Device) -> None:
         self.address = address
         self.size = size
+        self.end = address + size
         self.identifier = new_identifier()
         self.device = device
         self.sync_memops = False
@@ -43,28 +44,21 @@ class Allocation:
         self.shadow = ShadowState(starts_empty=not self.cpu_reaches)
 
     @property
-    def end(self) -> int:
-        return self.address + self.size
-
-    @property
     def whole(self) -> Box:
         """Its bytes. The box does not keep it alive."""
         return Box(self.address, self.size)
 
 
-class Access(NamedTuple):
-    """Some bytes, and the allocation that held them when the work was enqueued."""
+class Access:
+    """Some bytes, and the allocation that held them when the work was enqueued. Pageable memory has none."""
 
-    allocation: Allocation | None  # None for pageable memory
-    box: Box
+    __slots__ = ("allocation", "box", "on_host", "cpu_reaches")
 
-    @property
-    def on_host(self) -> bool:
-        return self.allocation is None or self.allocation.on_host
-
-    @property
-    def cpu_reaches(self) -> bool:
-        return self.allocation is None or self.allocation.cpu_reaches
+    def __init__(self, allocation: Allocation | None, box: Box) -> None:
+        self.allocation = allocation
+        self.box = box
+        self.on_host = allocation is None or allocation.on_host
+        self.cpu_reaches = allocation is None or allocation.cpu_reaches
 
 
 class MemoryOperation(Operation):

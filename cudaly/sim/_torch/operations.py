@@ -45,7 +45,7 @@ class Operator(MemoryOperation):
         self.kernel = None
         self.reads, self.writes = queue.locate(task.reads, context), queue.locate(task.writes, context)
         super().__init__(
-            task.seconds + sum(box.nbytes for _, box in self.reads + self.writes) / DEVICE_BYTES_PER_SECOND
+            task.seconds + sum(each.box.nbytes for each in self.reads + self.writes) / DEVICE_BYTES_PER_SECOND
         )
         self._queue = queue
         self._task: Task | None = task
@@ -53,7 +53,7 @@ class Operator(MemoryOperation):
 
     @property
     def nbytes(self) -> int:
-        return sum(box.nbytes for _, box in self.writes)
+        return sum(each.box.nbytes for each in self.writes)
 
     def run(self) -> bool:
         task, self._task = self._task, None  # the race detector may keep an operation for long
