@@ -18,10 +18,11 @@ from benchmarks.lateness import measure_lateness
 from benchmarks.libraries import BASELINE, CUDALY, CUPY, RIVALS, TORCH, Library
 from benchmarks.measure import FULL, QUICK, Column, measure
 from benchmarks.report import COMPILED, PLAIN, Report, Section, write_into
-from benchmarks.rows import ROWS, Row
+from benchmarks.rows import ROWS
 from benchmarks.scaling import measure_scaling
 from benchmarks.simulator import LIMITS, Limit, SimulatorReport, measure_limits
 from benchmarks.transfers import measure_transfers
+from benchmarks.work import Row
 
 PAGE = environment.ROOT / "docs" / "performance.md"
 CHART = PAGE.with_suffix(".svg")
@@ -177,7 +178,7 @@ def main() -> int:
     try:
         with tempfile.TemporaryDirectory(prefix="cudaly-benchmarks-") as scratch:
             for name, section in sections(options, rows, limits, tables, Path(scratch)):
-                print(section.text, end="\n\n", flush=True)
+                print(*filter(None, [section.text, section.summary]), sep="\n\n", end="\n\n", flush=True)
                 done[name] = section
         if any(section.failed for section in done.values()):
             return 1
@@ -185,9 +186,10 @@ def main() -> int:
             if "table" in done and not done["table"].chart:
                 sys.exit("The page was not written: its chart needs compiled cudaly, cuda.core and torch.")
             for name, section in done.items():
-                picture = f"![cudaly's time beside the fastest rival's]({CHART.name})\n\n" if section.chart else ""
-                write_into(PAGE, name, picture + section.text)
+                write_into(PAGE, name, section.text)
                 if section.chart:
+                    picture = f"![cudaly's time beside the fastest rival's]({CHART.name})"
+                    write_into(PAGE, "summary", f"{section.summary}\n\n{picture}")
                     CHART.write_text(section.chart)
     except (OSError, subprocess.CalledProcessError) as error:
         sys.exit(f"The benchmarks stopped: {error}")

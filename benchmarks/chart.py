@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from html import escape
 
-WIDTH, LEFT, RIGHT, TOP, STEP = 760, 230, 130, 58, 22
+WIDTH, LEFT, RIGHT, TOP, STEP = 820, 330, 130, 58, 17
 FASTER, SLOWER, INK, RULE = "#2a78b5", "#d9822b", "#24292f", "#8c959f"
 
 
@@ -21,9 +21,9 @@ def draw(ratios: Mapping[str, tuple[float, str]], caption: str) -> str:
     for index, (name, (ratio, rival)) in enumerate(ratios.items()):
         y, colour = TOP + STEP * index, FASTER if ratio <= 1 else SLOWER
         parts += [
-            _text(LEFT - 10, y + 13, name.replace("`", ""), anchor="end"),
+            _text(LEFT - 10, y + 11, name.replace("`", ""), anchor="end"),
             f'<rect x="{LEFT}" y="{y + 1}" width="{ratio * scale:.0f}" height="{STEP - 6}" fill="{colour}"/>',
-            _text(WIDTH - RIGHT + 10, y + 13, f"{ratio:.2f} of {rival}"),
+            _text(WIDTH - RIGHT + 10, y + 11, f"{ratio:.2f} of {rival}"),
         ]
     parts.append(_text(16, bottom + 20, caption))
     size = f'width="{WIDTH}" height="{bottom + 32}" viewBox="0 0 {WIDTH} {bottom + 32}"'

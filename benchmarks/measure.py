@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchmarks.libraries import Library
-from benchmarks.rows import Work
+from benchmarks.work import Work
 
 
 @dataclass(frozen=True)

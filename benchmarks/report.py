@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import chart
+from benchmarks import chart, loop_rows
 from benchmarks.libraries import CORE, RIVALS, TORCH
 from benchmarks.measure import Cell, Estimate, Results
-from benchmarks.rows import EVERYDAY_ROWS, MEAN_TARGET, Row
+from benchmarks.rows import EVERYDAY_ROWS, MEAN_TARGET, ROWS
+from benchmarks.work import Row
 
 COMPILED, PLAIN = "cudaly compiled", "cudaly plain"
+_WITH_PEERS = [row for row in ROWS if {CORE, TORCH} & set(row.statements)]
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Section:
     verdicts: Sequence[bool | None]
     failed: bool = False
     chart: str = ""
+    summary: str = ""
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Report:
 
     def holds(self, row: Row) -> bool | None:
         ratio, most = self.ratio(row, row.target.rival.name), row.target.ratio
-        return None if ratio is None or most is None or row.needs_gpu != self.on_gpu else ratio.median <= most
+        return None if ratio is None or row.needs_gpu != self.on_gpu else ratio.median <= most
 
     def against_fastest(self, rows: Sequence[Row]) -> dict[str, tuple[float, str]]:
         """For each of these rows that was run beside a rival: the ratio to the fastest, and its name."""
@@ -51,19 +54,46 @@ class Report:
         }
         return {name: max(found) for name, found in ratios.items() if found}
 
-    def mean(self) -> float | None:
-        """There is none unless every everyday row was run, with both rivals there."""
-        best = self.against_fastest(EVERYDAY_ROWS)
-        if len(best) < len(EVERYDAY_ROWS) or not {CORE.name, TORCH.name} <= set(self.titles):
-            return None
-        return statistics.geometric_mean(ratio for ratio, _ in best.values())
+    def is_whole(self) -> bool:
+        """Whether every row that has a peer was run, with both rivals there."""
+        wanted = [row for row in _WITH_PEERS if self.on_gpu or not row.needs_gpu]
+        return len(self.against_fastest(wanted)) == len(wanted) and {CORE.name, TORCH.name} <= set(self.titles)
+
+    def mean(self, rows: Sequence[Row]) -> float:
+        return statistics.geometric_mean(ratio for ratio, _ in self.against_fastest(rows).values())
+
+    def judged_means(self) -> list[tuple[str, float, float]]:
+        """What each is over, its value and its target."""
+        if not self.is_whole():
+            return []
+        loop = [found.median for row in loop_rows.LOOP_ROWS if (found := self.ratio(row, TORCH.name))]
+        return [
+            (
+                f"the first {len(EVERYDAY_ROWS)} rows, each against its fastest rival",
+                self.mean(EVERYDAY_ROWS),
+                MEAN_TARGET,
+            ),
+            (f"the next {len(loop)} rows, against torch", statistics.geometric_mean(loop), loop_rows.MEAN_TARGET),
+        ]
 
     def section(self) -> Section:
-        verdicts, picture = [self.holds(row) for row in self.rows if row.target.ratio is not None], ""
-        if (mean := self.mean()) is not None:
-            verdicts.append(None if self.on_gpu else mean <= MEAN_TARGET)
-            picture = chart.draw(self.against_fastest(EVERYDAY_ROWS), f"Driver: {self.facts['Driver']}")
-        return Section(str(self), verdicts, bool(self.failures()), picture)
+        verdicts = [self.holds(row) for row in self.rows]
+        verdicts += [None if self.on_gpu else mean <= most for _, mean, most in self.judged_means()]
+        if not self.is_whole():
+            return Section(str(self), verdicts, bool(self.failures()))
+        picture = chart.draw(self.against_fastest(_WITH_PEERS), f"Driver: {self.facts['Driver']}")
+        return Section(str(self), verdicts, bool(self.failures()), picture, self.summary())
+
+    def summary(self) -> str:
+        others = [row for row in _WITH_PEERS if row not in loop_rows.LOOP_ROWS]
+        groups = loop_rows.GROUPS | {"Devices, streams, events, launches and guards": others, "**All**": _WITH_PEERS}
+        lines = []
+        for name, rows in groups.items():
+            ratios = self.against_fastest(rows)
+            worst = max(ratios, key=ratios.__getitem__)
+            lines.append([name, str(len(ratios)), f"{self.mean(rows):.2f}", f"{ratios[worst][0]:.2f}, {worst}"])
+        head = ["cudaly's time ÷ the fastest rival's", "Rows", "Geometric mean", "Highest"]
+        return table(head, lines, numbers=range(1, 3))
 
     def failures(self) -> list[str]:
         rows = defaultdict(list)
@@ -103,10 +133,9 @@ class Report:
             for name, (ratio, fastest) in self.against_fastest(self.rows).items()
             if fastest != named[name]
         ]
-        if (mean := self.mean()) is not None:
-            judged = "" if self.on_gpu else f" At most {MEAN_TARGET}: {verdict(mean <= MEAN_TARGET)}."
-            rows = f"the first {len(EVERYDAY_ROWS)} rows"
-            remarks.append(f"Geometric mean over {rows}, each against its fastest rival: {mean:.3f}.{judged}")
+        for over, mean, most in self.judged_means():
+            judged = "" if self.on_gpu else f" At most {most}: {verdict(mean <= most)}."
+            remarks.append(f"Geometric mean over {over}: {mean:.3f}.{judged}")
         if self.on_gpu:
             remarks.append("The targets for a call's own cost are for the stand-in, so this run is not held to them.")
         return remarks

@@ -1,10 +1,10 @@
 """What is measured. To add a row to the table, add it to `ROWS`; `libraries.py` has the names that it can use."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks.libraries import BASELINE, BINDINGS, CORE, CUDALY, CUPY, ISINSTANCE, TORCH, Library
+from benchmarks.libraries import BASELINE, BINDINGS, CORE, CUDALY, CUPY, ISINSTANCE, TORCH
+from benchmarks.loop_rows import LOOP_ROWS
+from benchmarks.work import Row, Target
 
 SAXPY_PTX = Path(__file__).with_name("saxpy.ptx").read_bytes()
 SAXPY = f"""
@@ -50,33 +50,6 @@ TWENTY_KERNELS_GRAPHED = f"""
 """
 
 
-@dataclass(frozen=True)
-class Target:
-    """Compiled cudaly takes at most `ratio` times as long as `rival`, on the driver that the row is for."""
-
-    ratio: float | None  # None only shows how the two compare
-    rival: Library
-
-    def __str__(self) -> str:
-        return f"none; beside {self.rival.name}" if self.ratio is None else f"{self.ratio} of {self.rival.name}"
-
-
-@dataclass(frozen=True)
-class Work:
-    """One piece of work, as a statement for each library that can do it. Of several statements the fastest counts."""
-
-    name: str
-    statements: Mapping[Library, str | list[str]]
-    setup: Mapping[Library, str] = field(default_factory=dict)
-    fresh_process: bool = False  # time one run in a new interpreter, with no setup at all
-
-
-@dataclass(frozen=True, kw_only=True)
-class Row(Work):
-    target: Target
-    needs_gpu: bool = False  # it times the device's work, of which the stand-in does none
-
-
 def structural_test(function: str, protocol: str, member: str, *, suffix: str = "") -> Row:
     subject = f"class Subject:\n    {member}\nsubject = Subject()"
     return Row(
@@ -84,21 +57,6 @@ def structural_test(function: str, protocol: str, member: str, *, suffix: str = 
         {CUDALY: f"{function}(subject)", ISINSTANCE: f"isinstance(subject, {protocol})"},
         target=Target(0.1, ISINSTANCE),
         setup={CUDALY: subject, ISINSTANCE: subject},
-    )
-
-
-def beside_torch(name: str, ours: str, torchs: str, cupys: str) -> Row:
-    """Common work on arrays, for which no target is set."""
-    host = "import numpy as np; host = np.ones(256, 'f')"
-    return Row(
-        name,
-        {CUDALY: ours, TORCH: torchs, CUPY: cupys},
-        target=Target(None, TORCH),
-        setup={
-            CUDALY: f"{host}; from cudaly import zeros; array = zeros(256)",
-            TORCH: "from torch import zeros; host = torch.ones(256); array = zeros(256, device=device)",
-            CUPY: f"{host}; from cupy import zeros; array = zeros(256, 'f')",
-        },
     )
 
 
@@ -356,6 +314,7 @@ EVERYDAY_ROWS = [
 
 ROWS = [
     *EVERYDAY_ROWS,
+    *LOOP_ROWS,
     Row(
         "make a stream wait on an event",
         {
@@ -439,11 +398,6 @@ ROWS = [
         },
         needs_gpu=True,
     ),
-    beside_torch("slice", "array[:16]", "array[:16]", "array[:16]"),
-    beside_torch("reshape", "array.reshape(16, 16)", "array.view(16, 16)", "array.reshape(16, 16)"),
-    beside_torch("`zeros` of 1 KiB", "zeros(256)", "zeros(256, device=device)", "zeros(256, 'f')"),
-    beside_torch("upload 1 KiB, pageable", "array.copy_from(host)", "array.copy_(host)", "array.set(host)"),
-    beside_torch("download 1 KiB, pageable", "array.copy_to(host)", "host.copy_(array)", "array.get(out=host)"),
     structural_test("supports_get_device", "SupportsGetDevice", "def get_device(self): return 0"),
     structural_test("supports_get_device", "SupportsGetDevice", "pass", suffix=", false"),
     structural_test("supports_cuda_stream", "SupportsCudaStream", "def __cuda_stream__(self): return 0, 1"),

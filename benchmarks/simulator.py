@@ -31,7 +31,12 @@ class Limit:
 
 LIMITS = [
     Limit("simulator: `sim.start`, then `cuInit`", 50, "ms", lambda probe, _: 1e3 * probe("start_seconds", 8)),
-    Limit("simulator: 100,000 queued copies", 10, "s", lambda probe, copies: probe("copy_seconds", copies)),
+    Limit(
+        "simulator: a queued copy, of 100,000",
+        40,
+        "µs",
+        lambda probe, copies: 1e6 * probe("copy_seconds", copies) / copies,
+    ),
     Limit(
         "simulator: time for each, against a quarter as many",
         1.3,

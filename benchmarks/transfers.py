@@ -7,7 +7,7 @@ from benchmarks.environment import ROOT
 from benchmarks.libraries import BASELINE, CUDALY, CUPY, TORCH
 from benchmarks.measure import Cell, Column, Effort, measure
 from benchmarks.report import Section, table
-from benchmarks.rows import Work
+from benchmarks.work import Work
 
 EFFORT = Effort(processes=1, rounds=5, fresh_rounds=0)
 QUICK_EFFORT = Effort(processes=1, rounds=1, fresh_rounds=0)

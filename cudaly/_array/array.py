@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import warnings
 from collections.abc import Coroutine, Sequence
 from types import EllipsisType
 from typing import TYPE_CHECKING, Generic, Never, Self, SupportsIndex, TypeVar, cast, overload
@@ -10,19 +11,14 @@ from typing import TYPE_CHECKING, Generic, Never, Self, SupportsIndex, TypeVar, 
 import numpy as np
 import numpy.typing as npt
 
-from cudaly._array.base import ArrayBase, assign_view, view_of, wrap
+from cudaly._array.base import ArrayBase, view_of, wrap
 from cudaly._array.interop import exporting, host_arrays, importing
 from cudaly._array.operators import WithoutOperators
 from cudaly._array.transfer import assignment, device_copy, host_copy
 from cudaly._array.transfer.fill import fill
-from cudaly._array.views.dtypes import as_dtype
-from cudaly._core.contexts import scope
-from cudaly._core.devices.device import named_device
-from cudaly._core.streams.stream import current_stream
-from cudaly._core.streams.streamlike import handle_of
+from cudaly._array.views.view import element_type
 from cudaly._core.support import dlpack_codes
-from cudaly._memory.ordering import Operation
-from cudaly.protocols import ArrayLike, DeviceLike, StreamLike
+from cudaly.protocols import ArrayLike, StreamLike
 
 ScalarT = TypeVar("ScalarT", bound=np.generic)
 ScalarT_co = TypeVar("ScalarT_co", bound=np.generic, covariant=True)
@@ -47,11 +43,10 @@ class DeviceArray(ArrayBase, WithoutOperators, Generic[ScalarT_co]):
     def __init__(self, *unusable: Never, **by_name: Never) -> None:
         raise TypeError("Make a DeviceArray with cudaly.empty, zeros, full, to_device or asarray.")
 
-    @property
-    def dtype(self) -> np.dtype[ScalarT_co]:
-        return cast("np.dtype[ScalarT_co]", view_of(self).dtype)
+    if TYPE_CHECKING:  # these are compiled, and a compiled class has no type parameter and no overloads
 
-    if TYPE_CHECKING:  # the method itself is compiled, and a compiled class can have no overloads
+        @property
+        def dtype(self) -> np.dtype[ScalarT_co]: ...
 
         @overload
         def __getitem__(
@@ -94,7 +89,7 @@ class DeviceArray(ArrayBase, WithoutOperators, Generic[ScalarT_co]):
     def view(self, dtype: type | str) -> DeviceArray[np.generic]: ...
     def view(self, dtype: object) -> DeviceArray[np.generic]:
         """A view of the same bytes as `dtype`. A different element size changes the last axis, as in NumPy."""
-        return wrap(DeviceArray, view_of(self).retyped(as_dtype(dtype)))
+        return wrap(DeviceArray, view_of(self).retyped(element_type(dtype).dtype))
 
     def to_numpy(
         self, out: npt.NDArray[np.generic] | None = None, *, stream: StreamLike | None = None
@@ -162,10 +157,6 @@ class DeviceArray(ArrayBase, WithoutOperators, Generic[ScalarT_co]):
         """Like `item`, but awaitable. The result is the value as of this call."""
         return host_copy.item_async(view_of(self), stream)
 
-    def copy(self, *, stream: StreamLike | None = None) -> Self:
-        """A copy in C order on the same device."""
-        return self.to(self.device, stream=stream)
-
     def __copy__(self) -> Self:
         return self.copy()
 
@@ -173,20 +164,6 @@ class DeviceArray(ArrayBase, WithoutOperators, Generic[ScalarT_co]):
         if isinstance(memo, HostOnlyMemo):
             raise TypeError("This deep copy must queue no work, so it cannot include a DeviceArray.")
         return self.copy()
-
-    def copy_to(self, target: ArrayLike, *, stream: StreamLike | None = None) -> None:
-        """Copy into a host or device array of the same shape and dtype. Only a pageable host target makes it wait."""
-        source = view_of(self)
-        if isinstance(target, ArrayBase):
-            assign_view(view_of(target), source, self._stream_or_own(stream))
-        elif importing.is_device_array(target):
-            device_copy.assign(importing.import_view(target, stream), source, self._stream_or_own(stream))
-        else:
-            host_copy.download(source, host_arrays.for_writing(target), stream)
-
-    def to(self, device: DeviceLike, *, stream: StreamLike | None = None) -> Self:
-        """A copy on `device`, which may be this array's own."""
-        return wrap(type(self), device_copy.to(view_of(self), named_device(device)._context, stream))
 
     @overload
     def fill(self, value: complex | np.generic, *, stream: StreamLike | None = None) -> None: ...
@@ -201,10 +178,6 @@ class DeviceArray(ArrayBase, WithoutOperators, Generic[ScalarT_co]):
         """Set every element to `value`, which must fit the dtype. A tuple is a record."""
         fill(view_of(self), value, stream)
 
-    def contiguous(self, *, stream: StreamLike | None = None) -> Self:
-        """The same values in C order, with any lazy conjugation applied. It copies only if it has to."""
-        return wrap(type(self), device_copy.contiguous(view_of(self), stream))
-
     @overload
     def astype(
         self, dtype: type[ScalarT] | np.dtype[ScalarT], *, stream: StreamLike | None = None
@@ -213,20 +186,11 @@ class DeviceArray(ArrayBase, WithoutOperators, Generic[ScalarT_co]):
     def astype(self, dtype: type | str, *, stream: StreamLike | None = None) -> DeviceArray[np.generic]: ...
     def astype(self, dtype: object, *, stream: StreamLike | None = None) -> DeviceArray[np.generic]:
         """A copy in C order, converted as in NumPy. NaN or an out-of-range float becomes an unspecified integer."""
-        return wrap(DeviceArray, device_copy.astype(view_of(self), as_dtype(dtype), stream))
-
-    def record_stream(self, stream: StreamLike) -> None:
-        """Declare that another library uses this array on `stream`. Prefer `cudaly.using` where a `with` fits.
-
-        That stream waits for cudaly's earlier work on the array, and cudaly's later work waits for what the stream has
-        queued so far. When the array is freed, its memory is not reused until the stream has finished all the work
-        queued by then.
-        """
-        view = view_of(self)
-        scope.activate()
-        handle = handle_of(stream)
-        with Operation(handle, writes=[view]):
-            view.memory.lend(handle)
+        result = wrap(DeviceArray, device_copy.astype(view_of(self), element_type(dtype).dtype, stream))
+        if self.dtype.kind == "c" and result.dtype.kind not in "cb":
+            message = "Casting complex values to real discards the imaginary part"
+            warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=2)
+        return result
 
     def __dlpack__(
         self,
@@ -245,6 +209,3 @@ class DeviceArray(ArrayBase, WithoutOperators, Generic[ScalarT_co]):
     @property
     def __cuda_array_interface__(self) -> dict[str, object]:
         return exporting.array_interface(view_of(self))
-
-    def _stream_or_own(self, stream: StreamLike | None) -> StreamLike:
-        return current_stream(self.device) if stream is None else stream

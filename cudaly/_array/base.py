@@ -10,16 +10,21 @@ import numpy as np
 import numpy.typing as npt
 
 from cudaly._array.interop import host_arrays, importing
-from cudaly._array.transfer import contiguous, device_copy, host_copy
+from cudaly._array.transfer import device_copy, host_copy
+from cudaly._array.transfer.contiguous import copy as copy_run
 from cudaly._array.views.view import View
+from cudaly._core.contexts import scope
 from cudaly._core.contexts.context import DeviceBound
-from cudaly._core.devices.device import Device, device_at
-from cudaly._core.streams.streamlike import resolve_stream_on
+from cudaly._core.devices.device import Device, device_at, named_device
+from cudaly._core.streams.stream import current_stream_of
+from cudaly._core.streams.streamlike import handle_of, resolve_stream_on
 from cudaly._core.support import cpython
 from cudaly._core.support.arguments import closed_error
 from cudaly._core.sync.capture import open_captures
+from cudaly._memory import ordering
 from cudaly._memory.capture import reveal
-from cudaly.protocols import ArrayLike, StreamLike
+from cudaly._memory.region import Region
+from cudaly.protocols import ArrayLike, DeviceLike, StreamLike
 
 Array = TypeVar("Array", bound="ArrayBase")
 
@@ -34,6 +39,10 @@ class ArrayBase(DeviceBound):
     @property
     def shape(self) -> tuple[int, ...]:
         return self._open().shape
+
+    @property
+    def dtype(self) -> np.dtype[np.generic]:
+        return self._open().dtype
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -139,6 +148,44 @@ class ArrayBase(DeviceBound):
         else:
             host_copy.upload(self._open(), host_arrays.for_reading(source), stream)
 
+    def copy_to(self, target: ArrayLike, *, stream: StreamLike | None = None) -> None:
+        """Copy into a host or device array of the same shape and dtype. Only a pageable host target makes it wait."""
+        source = self._open()
+        if not (isinstance(target, ArrayBase) or importing.is_device_array(target)):
+            host_copy.download(source, host_arrays.for_writing(target), stream)
+            return
+        view = view_of(target) if isinstance(target, ArrayBase) else importing.import_view(target, stream)
+        assign_view(view, source, current_stream_of(self._context) if stream is None else stream)
+
+    def copy(self, *, stream: StreamLike | None = None) -> Self:
+        """A copy in C order on the same device."""
+        return wrap(type(self), device_copy.to(self._open(), self._context, stream))
+
+    def to(self, device: DeviceLike, *, stream: StreamLike | None = None) -> Self:
+        """A copy on `device`, which may be this array's own."""
+        return wrap(type(self), device_copy.to(self._open(), named_device(device)._context, stream))
+
+    def contiguous(self, *, stream: StreamLike | None = None) -> Self:
+        """The same values in C order, with any lazy conjugation applied. It copies only if it has to."""
+        return wrap(type(self), device_copy.contiguous(self._open(), stream))
+
+    def record_stream(self, stream: StreamLike) -> None:
+        """Declare that another library uses this array on `stream`. Prefer `cudaly.using` where a `with` fits.
+
+        That stream waits for cudaly's earlier work on the array, and cudaly's later work waits for what the stream has
+        queued so far. When the array is freed, its memory is not reused until the stream has finished all the work
+        queued by then.
+        """
+        view = self._open()
+        scope.activate()
+        handle = handle_of(stream)
+        regions: list[Region] = [view]
+        previous = ordering.begin(handle, regions, 0)
+        try:
+            view.memory.lend(handle)
+        finally:
+            ordering.end(handle, regions, 0, previous)
+
     def close(self) -> None:
         """Release the memory. It is reused once no other view of it is left and all work on it has finished."""
         view, self._view = self._view, None
@@ -222,6 +269,6 @@ def copy_view(target: View, source: View, stream: object) -> None:
         return
     handle = resolve_stream_on(stream, context)
     if handle.context is context:
-        contiguous.copy(handle, target, target.ptr, source, source.ptr, target.nbytes)
+        copy_run(handle, target, target.ptr, source, source.ptr, target.nbytes)
     else:
         device_copy.copy(target, source, stream)

@@ -15,7 +15,8 @@ from cudaly._array import multi_gpu
 from cudaly._array.array import DeviceArray, ScalarT
 from cudaly._array.base import ArrayBase, view_of, wrap
 from cudaly._array.interop import host_arrays, importing
-from cudaly._array.transfer import fill, host_copy, values
+from cudaly._array.transfer import fill, host_copy, host_layouts, values
+from cudaly._array.transfer.operands import as_array, as_host_array
 from cudaly._array.views import dtypes
 from cudaly._array.views.view import View, allocate_view, element_type
 from cudaly._core.contexts import scope
@@ -108,9 +109,8 @@ def zeros(
     pool: MemoryPool | None = None,
 ) -> DeviceArray[np.generic]:
     """Like `empty`, but filled with zeros."""
-    checked = element_type(dtype).dtype
-    zero = checked.type(0).tobytes() if dtypes.is_numeric(checked) else bytes(checked.itemsize)
-    return _filled(shape, zero, checked, device, stream, pool)
+    element = element_type(dtype)
+    return _filled(shape, element.zero or bytes(element.itemsize), element.dtype, device, stream, pool)
 
 
 @overload
@@ -194,7 +194,7 @@ def full(
     """Like `empty`, but filled with `value`. The default `dtype` is the one that NumPy infers for the value."""
     if dtype is None and (isinstance(value, tuple) or np.asarray(value).dtype.hasobject):
         raise TypeError(f"value must be one that NumPy has a type for, not {short_repr(value)}. Pass a dtype.")
-    checked = dtypes.as_dtype(np.asarray(value).dtype if dtype is None else dtype)
+    checked = element_type(np.asarray(value).dtype if dtype is None else dtype).dtype
     return _filled(shape, values.as_bytes(value, checked), checked, device, stream, pool)
 
 
@@ -247,11 +247,12 @@ def to_device(
     own_stream = None if stream is None else as_stream(stream)
     given = host_arrays.for_reading(host)
     if dtype is None:
-        source = host_copy.as_host_array(given)
+        source = as_array(given)
     else:
         waiter = resolve_stream(own_stream) if device is None else current_handle(named_device(device)._context)
-        source = host_copy.converted(given, dtypes.as_dtype(dtype), waiter)
-    view = _allocate(source.shape, dtypes.native(source.dtype), device, own_stream, None)
+        source = host_layouts.converted(given, dtypes.as_dtype(dtype), waiter)
+    found = source.dtype
+    view = _allocate(source.shape, found if found.isnative else dtypes.native(found), device, own_stream, None)
     host_copy.upload_whole(view, source, own_stream)
     return wrap(DeviceArray, view)
 
@@ -273,7 +274,7 @@ def asarray(obj: ArrayLike, dtype: object = None, *, stream: StreamLike | None =
 
     It never converts: if the array's dtype is not `dtype`, it raises `TypeError`.
     """
-    expected = None if dtype is None else dtypes.as_dtype(dtype)
+    expected = None if dtype is None else element_type(dtype).dtype
     array = obj if isinstance(obj, DeviceArray) else wrap(DeviceArray, importing.import_view(obj, stream))
     found = view_of(array).dtype
     if expected is not None and found != expected:
@@ -299,7 +300,7 @@ def scatter(
     source, contexts = _source(array), _contexts(devices)
     if isinstance(source, View):
         return [wrap(DeviceArray, view) for view in multi_gpu.scatter(source, contexts, axis)]
-    keys = multi_gpu.split(host_copy.as_host_array(source), len(contexts), axis)
+    keys = multi_gpu.split(as_host_array(source), len(contexts), axis)
     return [to_device(source[key], context.index) for key, context in zip(keys, contexts, strict=True)]
 
 

@@ -185,12 +185,16 @@ def _imitate(
     model: object, dtype: object, device: DeviceLike | None
 ) -> tuple[tuple[int, ...], np.dtype[np.generic], DeviceLike | None]:
     home: int | None
+    if isinstance(model, DeviceArray):
+        return (
+            model.shape,
+            model.dtype if dtype is None else as_dtype(dtype),
+            model.device if device is None else device,
+        )
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(model, torch.Tensor):
         model = model.detach()  # torch exports no tensor that requires gradients, such as a model's weights
-    if isinstance(model, DeviceArray):
-        shape, own, home = model.shape, model.dtype, model.get_device()
-    elif importing.is_device_array(model):
+    if importing.is_device_array(model):
         descriptor, home = importing.read_descriptor(model)
         shape, own = descriptor.shape, descriptor.dtype
     else:

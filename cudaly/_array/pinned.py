@@ -13,19 +13,19 @@ import numpy.typing as npt
 from cudaly._array.array import DeviceArray
 from cudaly._array.base import wrap
 from cudaly._array.interop import importing
-from cudaly._array.transfer import host_copy
+from cudaly._array.transfer.operands import as_host_array
 from cudaly._array.views import layout
 from cudaly._array.views.dtypes import as_dtype
-from cudaly._array.views.view import View, view_over
+from cudaly._array.views.view import View, element_type, view_over
 from cudaly._core.contexts import scope
 from cudaly._core.contexts.context import Context, ContextGuard
 from cudaly._core.devices.device import current_device, devices, named_device
 from cudaly._core.support.arguments import short_repr
 from cudaly._core.sync import clock, waiting
 from cudaly._driver import pointers
-from cudaly._memory import ordering, pinned_cache
+from cudaly._memory import ordering
 from cudaly._memory.memory import borrow_memory
-from cudaly._memory.pinned import Pinned, find_pinned, pin_in_place, unpin_retired
+from cudaly._memory.pinned import Pinned, find_pinned, new_array, pin_in_place, unpin_retired
 from cudaly.errors import CudaError
 from cudaly.protocols import DeviceLike
 
@@ -46,12 +46,10 @@ def pinned_empty(shape: SupportsIndex | Sequence[SupportsIndex], dtype: object =
 
     Copies to and from it are asynchronous. Wait for their stream before you read or write it.
     """
-    element_type = as_dtype(dtype)
-    lengths = layout.as_shape(shape, element_type.itemsize)
-    nbytes = math.prod(lengths) * element_type.itemsize
-    if not nbytes:
-        return np.empty(lengths, element_type)
-    return pinned_cache.for_array(nbytes, _any_context()).view(element_type).reshape(lengths)
+    element = element_type(dtype)
+    lengths = layout.as_shape(shape, element.itemsize)
+    nbytes = math.prod(lengths) * element.itemsize
+    return new_array(lengths, element.dtype, nbytes, _any_context()) if nbytes else np.empty(lengths, element.dtype)
 
 
 @contextlib.contextmanager
@@ -108,7 +106,7 @@ def mapped_view(array: object, context: Context) -> View | None:
     """A view of a host array that lies in one pinned buffer, or is empty. `None` for anything else."""
     if not _is_host_array(array):
         return None
-    host = host_copy.as_host_array(array)
+    host = as_host_array(array)
     dtype, readonly = as_dtype(host.dtype), not host.flags.writeable
     if not host.size:
         nothing = borrow_memory(context, 0, 0, None, shared=False)

@@ -14,8 +14,21 @@ cdef enum:
     NOT_READY = 600
     RELAXED = 2
     MEMORY_TYPE = 2
+    UNIFIED = 4
     UNCHANGED = -1
     MAX_PARAMETERS = 512
+
+cdef struct CopySide:  # CUDA_MEMCPY2D has these fields for the source, and again for the target
+    size_t x, y
+    int memory_type
+    void* host
+    unsigned long long device
+    void* array
+    size_t pitch
+
+cdef struct Copy2D:
+    CopySide source, target
+    size_t width, height
 
 cdef struct Driver:
     int (*cuCtxGetCurrent)(Handle*) noexcept nogil
@@ -30,10 +43,15 @@ cdef struct Driver:
     int (*cuEventDestroy)(Handle) noexcept nogil
     int (*cuEventRecord)(Handle, Handle) noexcept nogil
     int (*cuEventQuery)(Handle) noexcept nogil
+    int (*cuEventSynchronize)(Handle) noexcept nogil
+    int (*cuEventElapsedTime)(float*, Handle, Handle) noexcept nogil
+    int (*cuCtxRecordEvent)(Handle, Handle) noexcept nogil
     int (*cuPointerGetAttributes)(unsigned, int*, void**, size_t) noexcept nogil
     int (*cuMemAllocFromPoolAsync)(Handle*, size_t, Handle, Handle) noexcept nogil
     int (*cuMemFreeAsync)(Handle, Handle) noexcept nogil
     int (*cuMemcpyAsync)(Handle, Handle, size_t, Handle) noexcept nogil
+    int (*cuMemcpyPeerAsync)(Handle, Handle, Handle, Handle, size_t, Handle) noexcept nogil
+    int (*cuMemcpy2DAsync)(Copy2D*, Handle) noexcept nogil
     int (*cuMemsetD8Async)(Handle, unsigned char, size_t, Handle) noexcept nogil
     int (*cuMemsetD16Async)(Handle, unsigned short, size_t, Handle) noexcept nogil
     int (*cuMemsetD32Async)(Handle, unsigned, size_t, Handle) noexcept nogil
@@ -197,6 +215,30 @@ cdef inline bint event_query(subject, Handle event) except -1:
     return is_ready(code, "cuEventQuery", subject)
 
 
+cdef inline int event_synchronize(subject, Handle event) except -1:
+    cdef int mode = relax(subject)
+    with nogil:
+        code = driver.cuEventSynchronize(event)
+    unrelax(mode)
+    return check(code, "cuEventSynchronize", subject)
+
+
+cdef inline double event_elapsed_time(subject, Handle start, Handle end) except? -1:
+    cdef float milliseconds = 0
+    cdef int mode = relax(subject)
+    with nogil:
+        code = driver.cuEventElapsedTime(&milliseconds, start, end)
+    unrelax(mode)
+    check(code, "cuEventElapsedTime", subject)
+    return milliseconds
+
+
+cdef inline int context_record_event(subject, Handle context, Handle event) except -1:
+    with nogil:
+        code = driver.cuCtxRecordEvent(context, event)
+    return check(code, "cuCtxRecordEvent", subject)
+
+
 cdef inline tuple pointer_attribute(subject, size_t pointer, int attribute):
     cdef unsigned kind = 0
     cdef unsigned long long value = 0  # a narrower attribute fills its first bytes
@@ -232,6 +274,27 @@ cdef inline int memcpy(subject, Handle target, Handle source, size_t nbytes, Han
     with nogil:
         code = driver.cuMemcpyAsync(target, source, nbytes, stream)
     return check(code, "cuMemcpyAsync", subject)
+
+
+cdef inline int memcpy_peer(
+    subject, Handle target, Handle target_context, Handle source, Handle source_context, size_t nbytes, Handle stream
+) except -1:
+    with nogil:
+        code = driver.cuMemcpyPeerAsync(target, target_context, source, source_context, nbytes, stream)
+    return check(code, "cuMemcpyPeerAsync", subject)
+
+
+cdef inline int memcpy_2d(
+    subject, Handle target, size_t target_pitch, Handle source, size_t source_pitch, size_t width, size_t rows,
+    Handle stream,
+) except -1:
+    cdef Copy2D copy
+    copy.source = CopySide(0, 0, UNIFIED, NULL, source, NULL, source_pitch)
+    copy.target = CopySide(0, 0, UNIFIED, NULL, target, NULL, target_pitch)
+    copy.width, copy.height = width, rows
+    with nogil:
+        code = driver.cuMemcpy2DAsync(&copy, stream)
+    return check(code, "cuMemcpy2DAsync", subject)
 
 
 cdef inline int memset(subject, Handle target, unsigned value, int size, size_t count, Handle stream) except -1:

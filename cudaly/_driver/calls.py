@@ -102,6 +102,19 @@ def event_query(subject: object, event: int) -> bool:
     return _is_ready(subject, cuda.cuEventQuery, event)
 
 
+def event_synchronize(subject: object, event: int) -> None:
+    call(subject, cuda.cuEventSynchronize, event)
+
+
+def event_elapsed_time(subject: object, start: int, end: int) -> float:
+    return call(subject, cuda.cuEventElapsedTime, start, end)[0]
+
+
+def context_record_event(subject: object, context: int, event: int) -> None:
+    """Only where `devices.can_record_context`."""
+    call(subject, cuda.cuCtxRecordEvent, context, event)
+
+
 def pointer_attribute(subject: object, pointer: int, attribute: int) -> tuple[int, int]:
     """A pointer's kind of memory, and an attribute that is an integer."""
     wanted = [cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, cuda.CUpointer_attribute(attribute)]
@@ -115,6 +128,24 @@ def pool_allocate(subject: object, nbytes: int, pool: int, stream: int) -> int:
 
 def pool_free(subject: object, pointer: int, stream: int) -> None:
     commit(subject, cuda.cuMemFreeAsync, pointer, stream)
+
+
+def memcpy_peer(
+    subject: object, target: int, target_context: int, source: int, source_context: int, nbytes: int, stream: int
+) -> None:
+    call(subject, cuda.cuMemcpyPeerAsync, target, target_context, source, source_context, nbytes, stream)
+
+
+def memcpy_2d(
+    subject: object, target: int, target_pitch: int, source: int, source_pitch: int, width: int, rows: int, stream: int
+) -> None:
+    """Copy `rows` runs of `width` bytes. The driver tells host from device memory by the addresses."""
+    copy = cuda.CUDA_MEMCPY2D()
+    copy.srcMemoryType = copy.dstMemoryType = cuda.CUmemorytype.CU_MEMORYTYPE_UNIFIED
+    copy.dstDevice, copy.dstPitch = target, target_pitch
+    copy.srcDevice, copy.srcPitch = source, source_pitch
+    copy.WidthInBytes, copy.Height = width, rows
+    call(subject, cuda.cuMemcpy2DAsync, copy, stream)
 
 
 # Code that is never compiled needs these too, and cannot call into calls.pxd.

@@ -6,11 +6,13 @@ of the bindings.
 
 from cudaly._driver import loader, status
 
-SIGNATURES = 12000  # the CUDA version whose signatures calls.pxd declares
+cdef enum:
+    SIGNATURES = 12000  # the CUDA version whose signatures calls.pxd declares
+    CONTEXT_EVENTS = 12050
 
 
-cdef bind(void* pointer, str name):
-    (<size_t*>pointer)[0] = loader.address_of(name, SIGNATURES)
+cdef bind(void* pointer, str name, int version=SIGNATURES):
+    (<size_t*>pointer)[0] = loader.address_of(name, version)
 
 
 def _bind_all():
@@ -26,10 +28,16 @@ def _bind_all():
     bind(&driver.cuEventDestroy, "cuEventDestroy")
     bind(&driver.cuEventRecord, "cuEventRecord")
     bind(&driver.cuEventQuery, "cuEventQuery")
+    bind(&driver.cuEventSynchronize, "cuEventSynchronize")
+    bind(&driver.cuEventElapsedTime, "cuEventElapsedTime")
+    if loader.version() >= loader.INTRODUCED["cuCtxRecordEvent"]:
+        bind(&driver.cuCtxRecordEvent, "cuCtxRecordEvent", CONTEXT_EVENTS)
     bind(&driver.cuPointerGetAttributes, "cuPointerGetAttributes")
     bind(&driver.cuMemAllocFromPoolAsync, "cuMemAllocFromPoolAsync")
     bind(&driver.cuMemFreeAsync, "cuMemFreeAsync")
     bind(&driver.cuMemcpyAsync, "cuMemcpyAsync")
+    bind(&driver.cuMemcpyPeerAsync, "cuMemcpyPeerAsync")
+    bind(&driver.cuMemcpy2DAsync, "cuMemcpy2DAsync")
     bind(&driver.cuMemsetD8Async, "cuMemsetD8Async")
     bind(&driver.cuMemsetD16Async, "cuMemsetD16Async")
     bind(&driver.cuMemsetD32Async, "cuMemsetD32Async")

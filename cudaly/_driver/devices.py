@@ -1,5 +1,6 @@
 """Driver calls on devices and contexts that are off the hot path."""
 
+import functools
 import re
 
 from cudaly._driver import loader, status
@@ -83,12 +84,9 @@ def enable_peer_access(subject: object, peer_context: int) -> None:
             raise
 
 
+@functools.cache
 def can_record_context() -> bool:
     return loader.version() >= loader.INTRODUCED["cuCtxRecordEvent"]
-
-
-def record_context(subject: object, context: int, event: int) -> None:
-    call(subject, cuda.cuCtxRecordEvent, context, event)
 
 
 def synchronize_context(subject: object) -> None:

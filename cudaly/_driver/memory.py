@@ -97,24 +97,6 @@ def copy(subject: object, target: int, source: int, nbytes: int, stream: int) ->
     call(subject, cuda.cuMemcpyAsync, target, source, nbytes, stream)
 
 
-def copy_peer(
-    subject: object, target: int, target_context: int, source: int, source_context: int, nbytes: int, stream: int
-) -> None:
-    call(subject, cuda.cuMemcpyPeerAsync, target, target_context, source, source_context, nbytes, stream)
-
-
-def copy_2d(
-    subject: object, target: int, target_pitch: int, source: int, source_pitch: int, width: int, rows: int, stream: int
-) -> None:
-    """Copy `rows` runs of `width` bytes. The driver tells host from device memory by the addresses."""
-    copy = cuda.CUDA_MEMCPY2D()
-    copy.srcMemoryType = copy.dstMemoryType = cuda.CUmemorytype.CU_MEMORYTYPE_UNIFIED
-    copy.dstDevice, copy.dstPitch = target, target_pitch
-    copy.srcDevice, copy.srcPitch = source, source_pitch
-    copy.WidthInBytes, copy.Height = width, rows
-    call(subject, cuda.cuMemcpy2DAsync, copy, stream)
-
-
 def memset(subject: object, target: int, value: int, size: int, count: int, stream: int) -> None:
     """Write `count` elements of `size` bytes: 1, 2 or 4. `target` must be a multiple of `size`."""
     function = cuda.cuMemsetD8Async if size == 1 else cuda.cuMemsetD16Async if size == 2 else cuda.cuMemsetD32Async

@@ -22,8 +22,8 @@ def device_of_pointer(pointer: int) -> int | None:
 
 
 def pinned_buffer(pointer: int) -> int | None:
-    """The driver's id of the pinned buffer that holds a host address, or `None` if it is not pinned."""
-    kind, buffer = _ask_about(pointer, _BUFFER_ID)
+    """The driver's id of the pinned buffer that holds a host address, or `None`. A context is current."""
+    kind, buffer = _ask_started_driver(pointer, _BUFFER_ID)
     return buffer if kind == _HOST_MEMORY else None
 
 
@@ -63,8 +63,12 @@ def has_context(pointer: int) -> bool:
 def _ask_about(pointer: int, attribute: int) -> tuple[int, int]:
     """A pointer's kind of memory and one more attribute. The kind is 0 if the driver does not know it."""
     loader.start()
+    return _ask_started_driver(pointer, attribute)
+
+
+def _ask_started_driver(pointer: int, attribute: int) -> tuple[int, int]:
     try:
-        return calls.pointer_attribute(f"the pointer {pointer:#x}", pointer, attribute)
+        return calls.pointer_attribute("a pointer", pointer, attribute)
     except CudaError as error:
         if error.code not in (status.INVALID_CONTEXT, status.NOT_SUPPORTED):  # these also mean "unknown"
             raise

@@ -28,14 +28,6 @@ def stream_synchronize(subject: object, stream: int) -> None:
     call(subject, cuda.cuStreamSynchronize, stream)
 
 
-def event_synchronize(subject: object, event: int) -> None:
-    call(subject, cuda.cuEventSynchronize, event)
-
-
-def event_elapsed_time(subject: object, start: int, end: int) -> float:
-    return call(subject, cuda.cuEventElapsedTime, start, end)[0]
-
-
 # The field that holds a handle's bytes is missing from some versions of the bindings, so these two use its address.
 def event_export(subject: object, event: int) -> bytes:
     (handle,) = call(subject, cuda.cuIpcGetEventHandle, event)

@@ -8,13 +8,15 @@ import bisect
 import threading
 import weakref
 
-from cudaly._memory.history import History, claimant_here, pause_for_claim
+from cudaly._core.support import cpython
+from cudaly._memory.history import History, pause_for_claim
 
 _FEWEST_TO_SWEEP = 64
 
 # Disjoint ranges, in order. A history lasts while any memory in its range, or work on that, does.
 _starts: list[int] = []
 _ranges: list[tuple[int, weakref.ref[History]]] = []
+_changes = 0  # to those two
 _sweep_at = _FEWEST_TO_SWEEP
 _lock = threading.RLock()
 
@@ -25,8 +27,16 @@ def share(own: History, start: int, end: int) -> None:
         pause_for_claim()
 
 
+def may_be_shared(start: int, end: int) -> bool:
+    """False only if no memory in a range has a shared history. It takes no lock, since every host copy asks."""
+    changes = _changes
+    at = bisect.bisect_left(_starts, end)
+    return changes != _changes or (at > 0 and _ranges[at - 1][0] > start)
+
+
 def _try_to_share(own: History, start: int, end: int) -> bool:
-    free = (0, claimant_here())
+    global _changes
+    thread = cpython.thread_serial()
     with _lock:
         _sweep()
         first = bisect.bisect_right(_starts, start)
@@ -42,18 +52,20 @@ def _try_to_share(own: History, start: int, end: int) -> bool:
         survivor, *others = histories
         for other in others:
             # No call comes between this test and the last line, so no other thread can claim either meanwhile.
-            if survivor.claimant not in free or other.claimant not in free:
+            if survivor.claimant not in (0, thread) or other.claimant not in (0, thread):
                 return False
             survivor.uses = survivor.uses + other.uses
             survivor.sole = None
             other.uses, other.successor = [], survivor
         _starts[first:last], _ranges[first:last] = [start], [(end, weakref.ref(survivor))]
+        _changes += 1
         return True
 
 
 def _sweep() -> None:
-    global _sweep_at
+    global _changes, _sweep_at
     if len(_starts) >= _sweep_at:
         alive = [at for at, (_, reference) in enumerate(_ranges) if reference() is not None]
         _starts[:], _ranges[:] = [_starts[at] for at in alive], [_ranges[at] for at in alive]
+        _changes += 1
         _sweep_at = max(_FEWEST_TO_SWEEP, 2 * len(alive))

@@ -48,6 +48,8 @@ class Unwritten:
 
 
 class _Keeper:
+    __slots__ = ("timeline", "kept", "last_tick", "nbytes", "checkpoint")
+
     def __init__(self, timeline: Timeline) -> None:
         self.timeline = timeline
         self.kept: deque[tuple[int, object]] = deque()
@@ -57,14 +59,10 @@ class _Keeper:
 
     def release(self) -> None:
         # Edit `kept` only at its ends: dropping an object may run a finalizer that comes back here.
-        with contextlib.suppress(IndexError):
-            while self.timeline.clock.has_finished(self.kept[0][0]):
-                entry = self.kept.popleft()
-                if not self.timeline.clock.has_finished(entry[0]):  # another thread took the one that had
-                    self.kept.appendleft(entry)
-                del entry
-        timeline = self.timeline
-        if not self.kept and timeline in _keepers and _keepers[timeline] is self:
+        timeline, kept = self.timeline, self.kept
+        while kept and (kept[0][0] <= timeline.clock.finished or kept[0][0] <= timeline.context.finished):
+            kept.popleft()  # with no call since the test, so no other thread has taken it
+        if not kept and timeline in _keepers and _keepers[timeline] is self:
             del _keepers[timeline], clock.listeners[timeline.clock]
 
     def give_up(self) -> None:
@@ -95,11 +93,12 @@ class _Keeper:
 def keep(timeline: Timeline, tick: int, thing: object, nbytes: int) -> None:
     """Hold `thing`, which stands for `nbytes` of memory, until `timeline` has finished `tick`."""
     global is_due, _piled_up
-    fresh = _Keeper(timeline)
-    listener = fresh.release
-    # No call from here until the entry is in, so that no other thread can retire the keeper in between.
     if timeline not in _keepers:
-        _keepers[timeline], clock.listeners[timeline.clock] = fresh, listener
+        fresh = _Keeper(timeline)
+        listener = fresh.release
+        if timeline not in _keepers:  # still
+            _keepers[timeline], clock.listeners[timeline.clock] = fresh, listener
+    # No call from the last test until the entry is in, so that no other thread can retire the keeper in between.
     keeper = _keepers[timeline]
     keeper.last_tick = tick if tick > keeper.last_tick else keeper.last_tick
     keeper.kept.append((keeper.last_tick, thing))

@@ -77,6 +77,13 @@ class Footprint:
                 return
             expected *= length
 
+    def alignment(self) -> int:
+        """The largest power of two that divides the size of the elements, and the address of each."""
+        bits = self.itemsize | self.ptr
+        for stride in self.strides:
+            bits |= stride
+        return bits & -bits
+
     def is_same(self, other: "Footprint") -> bool:
         if self.start != other.start or self.end != other.end or self.dense != other.dense:
             return False
@@ -103,17 +110,19 @@ def extent(start: int, end: int) -> Footprint:
     return whole
 
 
-def footprint_of(array: npt.NDArray[np.generic]) -> Footprint:
+def footprint_over(ptr: int, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> Footprint:
     footprint = Footprint.__new__(Footprint)
-    footprint.lay_out(cpython.address_of(array), array.shape, array.strides, array.itemsize)
+    footprint.lay_out(ptr, shape, strides, itemsize)
     return footprint
+
+
+def footprint_of(array: npt.NDArray[np.generic]) -> Footprint:
+    return footprint_over(cpython.address_of(array), array.shape, array.strides, array.itemsize)
 
 
 def detached(footprint: Footprint) -> Footprint:
     """A copy without what a subclass adds, such as a reference to the memory."""
-    copy = Footprint.__new__(Footprint)
-    copy.lay_out(footprint.ptr, footprint.shape, footprint.strides, footprint.itemsize)
-    return copy
+    return footprint_over(footprint.ptr, footprint.shape, footprint.strides, footprint.itemsize)
 
 
 def _tiles(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:

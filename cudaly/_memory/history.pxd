@@ -50,6 +50,8 @@ cdef class History:
     @cython.locals(use=Use)
     cpdef list unfinished(self, Py_ssize_t start, Py_ssize_t end)
     @cython.locals(use=Use)
+    cpdef require_written(self, Footprint footprint)
+    @cython.locals(use=Use)
     cpdef forget(self, Py_ssize_t start, Py_ssize_t end)
     cdef bint _is_crowded(self) except -1
     cdef _Index _indexed(self)

@@ -182,11 +182,6 @@ class History:
         return self._index
 
 
-def claimant_here() -> int:
-    """This thread's `claimant`, for plain modules: `cpython.py` would return another serial than compiled code sees."""
-    return cpython.thread_serial()
-
-
 def pause_for_claim() -> None:
     """Sleep before trying a claim again. The caller has released its other claims, so threads cannot deadlock."""
     time.sleep(_RETRY_SECONDS)

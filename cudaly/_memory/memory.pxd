@@ -5,6 +5,8 @@ from cudaly._core.support cimport cpython
 from cudaly._core.contexts.context cimport Context
 from cudaly._core.contexts.handle cimport Handle
 from cudaly._core.sync.stream_handle cimport StreamHandle
+from cudaly._core.sync.timeline cimport Timeline
+from cudaly._memory cimport aliases, deferred
 from cudaly._memory.history cimport History, Use
 
 
@@ -20,7 +22,14 @@ cdef class Memory(Handle):
     cdef void init(self, Context context, Py_ssize_t nbytes) noexcept
     cpdef History history(self)
     cdef History first_history(self)
+    cpdef share(self)
+    @cython.locals(timeline=Timeline)
+    cpdef lend(self, StreamHandle stream)
+    @cython.locals(each=Timeline)
+    cdef _forget_finished_borrowers(self)
+    @cython.locals(timeline=Timeline)
     cpdef list last_uses(self)
+    @cython.locals(use=Use)
     cpdef keep_through(self, list uses, thing)
 
 
@@ -37,6 +46,7 @@ cdef class GraphAllocation(Memory):
     cdef object _give_back
 
     cdef History first_history(self)
+    cpdef lend(self, StreamHandle stream)
     cpdef destroy(self)
 
 

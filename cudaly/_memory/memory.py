@@ -75,13 +75,18 @@ class Memory(Handle):
             timeline = _whole_context(self.context if stream is None else stream.context)
         if self._borrowers is None:
             self._borrowers = set()
-        self._borrowers.add(timeline)
-        closed = [each for each in list(self._borrowers) if each.is_closed]
+        if timeline not in self._borrowers:
+            self._borrowers.add(timeline)
+            self._forget_finished_borrowers()
+
+    def _forget_finished_borrowers(self) -> None:
+        borrowers = self._borrowers or set()
+        closed = [each for each in list(borrowers) if each.is_closed]
         for each in closed:
             if len(closed) > _MAX_CLOSED:
                 each.poll_if_alive()
             if each.clock.has_finished(each.worked):
-                self._borrowers.discard(each)
+                borrowers.discard(each)
 
     def last_uses(self) -> list[Use]:
         """What may still touch this memory, now that it has been dropped."""

@@ -64,3 +64,4 @@ cdef inline bint _is_repeat(Region region, bint writes, Timeline timeline) excep
 cdef inline _try_claim(list regions, unsigned long long thread, Timeline timeline)
 @cython.locals(position=Py_ssize_t, history=History)
 cdef inline int _release(list regions, unsigned long long thread) except -1
+cpdef wait_for_work(StreamHandle stream)

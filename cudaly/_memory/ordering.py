@@ -237,6 +237,8 @@ def wait_for_work(stream: StreamHandle) -> None:
     """Wait on the host, interruptibly, for all that is queued."""
     if not stream.is_idle():
         waiting.wait_for_tail(stream, None)
+    elif stream.timeline().has_printed:
+        waiting.flush_printed(stream)
 
 
 @contextlib.contextmanager

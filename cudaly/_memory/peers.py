@@ -8,12 +8,13 @@ That goes for the device's default pool too while arrays come from it, and other
 
 from cudaly._core.contexts.context import Context, ContextGuard
 from cudaly._core.devices.device import device_at, peer_links
-from cudaly._core.sync.capture import capture_error, current_capture
+from cudaly._core.sync.capture import capture_error, current_capture, open_captures
 from cudaly._core.sync.clock import has_faulted
 from cudaly._core.sync.stream_handle import StreamHandle
-from cudaly._driver import devices, memory, pointers, status
-from cudaly._memory.ordering import Operation
-from cudaly._memory.pool_handle import pools
+from cudaly._driver import calls, devices, memory, pointers, status
+from cudaly._memory import ordering
+from cudaly._memory.allocation import Allocation
+from cudaly._memory.pool_handle import PoolHandle, pools
 from cudaly._memory.region import Region
 from cudaly.errors import CudaError, FatalDeviceError
 
@@ -25,19 +26,21 @@ def copy(stream: StreamHandle, target: Region, source: Region) -> None:
     to, origin = target.memory.context, source.memory.context
     has_path = _open_path(to, origin) and _open_path(origin, to)  # without one, the driver goes through the host
     remote = source if stream.context.index == to.index else target
-    is_captured = current_capture() is not None
+    is_captured = bool(open_captures) and current_capture() is not None
     is_plain = (is_captured or _is_granted(target) or _is_granted(source)) and _reach(remote, stream.context, has_path)
     if is_captured and not is_plain:
         reason = "another library's pool holds the array" if has_path else "they have no direct link"
         raise capture_error(f"A copy from {origin} to {to}, where {reason},", "Copy outside the capture.")
+    regions, nbytes = [source, target], source.nbytes
     try:
-        with Operation(stream, reads=[source], writes=[target]):
+        previous = ordering.begin(stream, regions, 1)
+        try:
             if is_plain:
-                memory.copy(stream, target.start, source.start, source.nbytes, stream.value)
+                calls.memcpy(stream, target.start, source.start, nbytes, stream.value)
             else:
-                memory.copy_peer(
-                    stream, target.start, to.handle, source.start, origin.handle, source.nbytes, stream.value
-                )
+                calls.memcpy_peer(stream, target.start, to.handle, source.start, origin.handle, nbytes, stream.value)
+        finally:
+            ordering.end(stream, regions, 1, previous)
     except FatalDeviceError as error:
         if not has_faulted(stream.context) and has_faulted(remote.memory.context):  # the call reports either's fault
             error._device = device_at(remote.memory.context.index)
@@ -55,7 +58,8 @@ def kernels_can_reach(region: Region, user: Context) -> bool:
 
 def _open_path(user: Context, owner: Context) -> bool:
     """Enable peer access if there can be any. Pools are not affected by it."""
-    if (user, owner) not in _paths:
+    has_path = _paths.get((user, owner))
+    if has_path is None:
         owner.activate()
         with ContextGuard(user):
             has_path = devices.can_access_peer(user.index, owner.index)
@@ -67,10 +71,21 @@ def _open_path(user: Context, owner: Context) -> bool:
                     raise
                 has_path = False
         _paths[user, owner] = has_path
-    return _paths[user, owner]
+    return has_path
+
+
+def _own_pool_of(region: Region) -> PoolHandle | None:
+    """A pool that cudaly created knows its grants, so the driver need not be asked."""
+    if not isinstance(region.memory, Allocation):
+        return None
+    allocation: Allocation = region.memory
+    return allocation.pool if allocation.pool.owned else None
 
 
 def _is_granted(region: Region) -> bool:
+    own = _own_pool_of(region)
+    if own is not None:
+        return bool(own.granted)
     granted = [pool.value for pool in pools(region.memory.context.index) if pool.is_open_to_any()]
     return bool(granted) and pointers.pool_of(region.start) in granted
 
@@ -82,6 +97,9 @@ def _is_virtual(region: Region) -> bool:
 
 def _reach(region: Region, user: Context, has_path: bool) -> bool:
     """Let the plain copy on a stream of `user` reach another device's memory, if that is possible."""
+    own = _own_pool_of(region)
+    if own is not None and user.index in own.granted:
+        return True
     pool = pointers.pool_of(region.start)
     if not pool:
         return not _is_virtual(region)

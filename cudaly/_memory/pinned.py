@@ -1,7 +1,8 @@
+# Methods of the classes that are not in the .pxd need it.
+# cython: binding=True
 """Pinned host memory. The driver reads and writes it after the call, so it is ordered by address and kept alive."""
 
 import weakref
-from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -10,12 +11,14 @@ from cudaly._core.contexts.context import Context, ContextGuard
 from cudaly._core.contexts.handle import Handle
 from cudaly._core.sync import backlog
 from cudaly._core.sync.capture import current_capture
-from cudaly._driver import interrupts, memory, pointers, status
+from cudaly._driver import calls, interrupts, memory, pointers, status
+from cudaly._memory import aliases, pinned_cache
 from cudaly._memory.footprint import Footprint, footprint_of
-from cudaly._memory.memory import borrow_memory
+from cudaly._memory.memory import Memory, borrow_memory
 from cudaly._memory.region import Region, region_over
 from cudaly.errors import CudaError
 
+_ndarray, _BYTE = np.ndarray, np.dtype(np.uint8)
 _TIMEOUT = 0.25  # seconds for an earlier registration of the same memory to be undone
 _MAX_LINGERING = 256 << 20  # bytes that may stay pinned after their `pin` scopes have ended
 
@@ -73,7 +76,6 @@ class _Registration(Handle):
         self.prepare(registered.context)
         self._range = registered
 
-    @interrupts.finished
     def hold(self) -> None:
         self.own(self._range.start)
         self._range.holder = weakref.ref(self)
@@ -87,17 +89,55 @@ class _Registration(Handle):
 _ranges: set[_Range] = set()
 
 
-class HostOwner(NamedTuple):
+class HostOwner:
     """The owner of borrowed memory that is on the host."""
 
-    held: object
+    __slots__ = ("held",)
+
+    def __init__(self, held: object) -> None:
+        self.held = held
 
 
-class Pinned(NamedTuple):
+class Pinned:
     """A NumPy array, some or all of which is pinned. `region` keeps it alive, and pinned."""
 
-    region: Region
-    is_one_buffer: bool  # only then can the driver copy it as it is
+    __slots__ = ("region", "is_one_buffer")
+
+    def __init__(self, region: Region, is_one_buffer: bool) -> None:
+        self.region = region
+        self.is_one_buffer = is_one_buffer  # only then can the driver copy it as it is
+
+
+class _Lent(np.ndarray[tuple[int, ...], np.dtype[np.uint8]]):
+    """The base of an array from the cache. NumPy keeps it for as long as any view of that array."""
+
+    loan: pinned_cache.Loan | None = None
+    memory: Memory | None = None  # from the first copy on. It keeps the loan until the last copy has finished
+
+
+def new_array(
+    shape: tuple[int, ...], dtype: np.dtype[np.generic], nbytes: int, context: Context
+) -> npt.NDArray[np.generic]:
+    loan = pinned_cache.for_array(nbytes, context)
+    lent = _Lent((nbytes,), _BYTE, loan.block.buffer)
+    lent.loan = loan
+    return _ndarray(shape, dtype, lent)
+
+
+def find_contiguous(array: npt.NDArray[np.generic], start: int, nbytes: int, context: Context) -> Pinned | None:
+    """`find_pinned` for the bytes from `start`. The driver is asked once if they are pageable, and never about ours."""
+    base = array.base
+    if type(base) is _ndarray:  # NumPy lets a view skip other views, but not the first array
+        base = base.base
+    if type(base) is _Lent and base.loan is not None:
+        return Pinned(region_over(_memory_of(base, base.loan, context), start, (nbytes,), (1,), 1), True)
+    previous = calls.enter(context.activate())
+    try:
+        is_pageable = pointers.pinned_buffer(start) is None
+    finally:
+        calls.leave(previous)
+    # Memory that is pinned only further on matters if copies of it are under way, and then it has a history.
+    return None if is_pageable and not aliases.may_be_shared(start, start + nbytes) else find_pinned(array, context)
 
 
 def find_pinned(array: npt.NDArray[np.generic], context: Context) -> Pinned | None:
@@ -156,6 +196,13 @@ def unpin_retired(array: npt.NDArray[np.generic]) -> None:
         backlog.everywhere.work_off(_TIMEOUT)
 
 
+def _memory_of(lent: _Lent, loan: pinned_cache.Loan, context: Context) -> Memory:
+    if lent.memory is None:  # two threads may each make one, and those share a history
+        start = loan.block.pointer
+        lent.memory = borrow_memory(context, start, start + len(lent), HostOwner(loan), shared=True)
+    return lent.memory
+
+
 def _borrow(footprint: Footprint, owner: object, context: Context) -> Region:
     borrowed = borrow_memory(context, footprint.start, footprint.end, HostOwner(owner), shared=True)
     return region_over(borrowed, footprint.ptr, footprint.shape, footprint.strides, footprint.itemsize)
@@ -172,3 +219,6 @@ def _retired_under(footprint: Footprint) -> list[_Range]:
 def _holder_of(registered: _Range) -> _Registration | None:
     reference = registered.holder
     return None if reference is None else reference()
+
+
+interrupts.protect(_Registration, interrupts.finished, "hold")

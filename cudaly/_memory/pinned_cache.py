@@ -1,20 +1,17 @@
 """A cache of pinned allocations, since freeing one waits for all work on every device.
 
-Each is lent as a NumPy array. It comes back when that array, its views and the copies queued on it are all gone.
+Each is lent as a `Loan`, and comes back when that is dropped. There is no lock: no call comes between a test and the
+change that depends on it, so neither another thread nor Ctrl-C can. Each block is always either idle or lent.
 """
 
 import contextlib
+import ctypes
 import gc
-import threading
-import weakref
-from collections import defaultdict, deque
-from typing import NamedTuple
-
-import numpy as np
-import numpy.typing as npt
+from collections.abc import Callable
 
 from cudaly._core.contexts.context import Context, ContextGuard
 from cudaly._core.devices import device
+from cudaly._core.support import cpython
 from cudaly._core.sync import backlog
 from cudaly._driver import interrupts, memory, status
 from cudaly._memory import deferred
@@ -23,15 +20,30 @@ from cudaly.errors import OutOfMemoryError
 MAX_IDLE = 256 << 20
 """The cache is trimmed to this many idle bytes when a pinned array is created, and by `Device.synchronize`."""
 
+before_trimming: list[Callable[[], None]] = []
+"""What to call so that loans which are kept only for reuse come back."""
+
 _SMALLEST = 4096
 _SIZES_PER_DOUBLING = 8
 _OUT_OF_MEMORY_TIMEOUT = 5.0
+_FIELDS_START_SET = cpython.fields_start_as_none()  # otherwise Ctrl-C can leave a loan with none
+
+_idle: dict[int, "Block"] = {}  # by size: the last to come back, which leads to the others
+_idle_bytes = 0
+_lent_bytes: dict[object, int] = {}  # by borrower
 
 
-class _PinnedAllocation(NamedTuple):
-    context: Context
-    pointer: int
-    nbytes: int
+class Block:
+    """One pinned allocation."""
+
+    __slots__ = ("context", "pointer", "nbytes", "buffer", "next_idle")
+
+    def __init__(self, context: Context, pointer: int, nbytes: int) -> None:
+        self.context = context
+        self.pointer = pointer
+        self.nbytes = nbytes
+        self.buffer = memoryview((ctypes.c_char * nbytes).from_address(pointer))
+        self.next_idle: Block | None = None
 
     def __str__(self) -> str:
         return f"{self.nbytes} bytes of pinned memory"
@@ -40,47 +52,48 @@ class _PinnedAllocation(NamedTuple):
         backlog.make(self.context, memory.host_free, self, self.pointer)
 
 
-class _Loan:
-    """The base of the arrays over one allocation."""
+class Loan:
+    """The use of a block. Whoever queues a copy of it keeps this alive until the copy has finished."""
 
-    __slots__ = ("__array_interface__", "__weakref__")
+    __slots__ = ("block", "_borrower", "_is_open")
 
-    __array_interface__: dict[str, object]
+    block: Block
+    _borrower: object
+    _is_open: bool
+
+    def __del__(self) -> None:
+        global _idle_bytes
+        if _lent_bytes and (_FIELDS_START_SET or hasattr(self, "_is_open")) and self._is_open:  # not at shutdown
+            block, borrower = self.block, self._borrower
+            nbytes = block.nbytes
+            self._is_open = False
+            block.next_idle = _idle[nbytes] if nbytes in _idle else None  # noqa: SIM401, since `get` is a call
+            _idle[nbytes] = block
+            _idle_bytes += nbytes
+            if _lent_bytes[borrower] == nbytes:
+                del _lent_bytes[borrower]
+            else:
+                _lent_bytes[borrower] -= nbytes
 
 
-class _End(weakref.ref[_Loan]):
-    """Reports a loan's end. Unlike an ordinary weak reference, it can be hashed for the first time after that."""
-
-    __slots__ = ()
-    __hash__ = object.__hash__
-
-
-_lock = threading.RLock()
-_idle: defaultdict[int, list[_PinnedAllocation]] = defaultdict(list)  # by size
-_lent: dict[_End, tuple[_PinnedAllocation, object]] = {}  # each with its borrower
-_lent_bytes: defaultdict[object, int] = defaultdict(int)
-_returned: deque[_End] = deque()  # all that a loan's end touches, so that it needs no lock
-
-
-def for_array(nbytes: int, context: Context) -> npt.NDArray[np.uint8]:
-    """An array of `nbytes`, in an idle allocation of up to twice the size, or a new one up to an eighth larger."""
+def for_array(nbytes: int, context: Context) -> Loan:
+    """An idle block of up to twice the size, or a new one up to an eighth larger."""
     step = max(_SMALLEST, (1 << nbytes.bit_length()) // (2 * _SIZES_PER_DOUBLING))
     size = nbytes + -nbytes % step
-    allocation = _lend(size, 2 * size, nbytes, context, None)
-    if _retire_beyond(MAX_IDLE):
+    loan = _lend(size, 2 * size, nbytes, context, None)
+    if _idle_bytes > MAX_IDLE:
+        _retire_beyond(MAX_IDLE)
         backlog.everywhere.work_off()
-    return allocation[:nbytes]
+    return loan
 
 
-def for_staging(smallest: int, largest: int, context: Context, borrower: object) -> npt.NDArray[np.uint8]:
-    """A whole allocation, within these sizes. It never waits for a free, unless pinned memory has run out."""
+def for_staging(smallest: int, largest: int, context: Context, borrower: object) -> Loan:
+    """A block within these sizes. It never waits for a free, unless pinned memory has run out."""
     return _lend(smallest, largest, smallest, context, borrower)
 
 
 def lent_to(borrower: object) -> int:
-    with _lock:
-        _take_back()
-        return _lent_bytes.get(borrower, 0)
+    return _lent_bytes.get(borrower, 0)
 
 
 def free_idle(timeout: float = 0.0) -> None:
@@ -88,80 +101,77 @@ def free_idle(timeout: float = 0.0) -> None:
     backlog.everywhere.work_off(timeout)
 
 
-def _retire_beyond(limit: int) -> bool:
-    """Move the largest idle allocations to the backlog until `limit` bytes are left. Returns whether any had to go."""
-    with _lock:
-        _take_back()
-        excess = sum(size * len(idle) for size, idle in _idle.items()) - limit
-        has_excess = excess > 0
-        for size in sorted(_idle, reverse=True) if has_excess else ():
-            while excess > 0 and _idle[size]:
-                allocation = _idle[size][-1]
-                backlog.everywhere.add(allocation, allocation.free)
-                del _idle[size][-1]
-                excess -= size
-        return has_excess
+def _trim() -> None:
+    _retire_beyond(MAX_IDLE)
 
 
-def _lend(smallest: int, largest: int, nbytes: int, context: Context, borrower: object) -> npt.NDArray[np.uint8]:
-    """Lend an idle allocation within these sizes, or a new one. Even after Ctrl-C, each is either idle or lent."""
-    loan = _Loan()
-    reference = _End(loan, _returned.append)
-    if not _lend_idle(reference, smallest, largest, borrower):
-        _lend_new(reference, smallest, nbytes, context, borrower)
-    allocation, _ = _lent[reference]
-    loan.__array_interface__ = {
-        "version": 3,
-        "data": (allocation.pointer, False),
-        "typestr": "|u1",
-        "shape": (allocation.nbytes,),
-    }
-    return np.asarray(loan)
+def _retire_beyond(limit: int) -> None:
+    """Move the largest idle blocks to the backlog until `limit` bytes are left."""
+    for release in before_trimming:
+        release()
+    while _idle_bytes > limit:
+        loan = _blank_loan(None)
+        if _lend_idle(loan, max(_idle, default=0)):
+            _retire(loan)
 
 
-def _take_back() -> None:
-    while _returned:
-        reference = _returned[0]
-        del _returned[0]
-        if reference in _lent:  # unless Ctrl-C came first
-            allocation, borrower = _lent[reference]
-            _idle[allocation.nbytes] += [allocation]
-            _lent_bytes[borrower] -= allocation.nbytes
-            del _lent[reference]
-            if not _lent_bytes[borrower]:
-                del _lent_bytes[borrower]
+def _retire(loan: Loan) -> None:
+    block = loan.block
+    backlog.everywhere.add(block, block.free)
+    if loan._is_open:
+        loan._is_open = False
+        _lent_bytes[None] -= block.nbytes
 
 
-def _lend_idle(loan: _End, smallest: int, largest: int, borrower: object) -> bool:
-    with _lock:
-        _take_back()
-        size = min([size for size, idle in _idle.items() if idle and smallest <= size <= largest], default=0)
-        if size:
-            _lent[loan] = _idle[size][-1], borrower
-            _lent_bytes[borrower] += size
-            del _idle[size][-1]
-        return size != 0
+def _lend(smallest: int, largest: int, nbytes: int, context: Context, borrower: object) -> Loan:
+    loan = _blank_loan(borrower)
+    if not _lend_idle(loan, smallest):
+        fitting = min([size for size in list(_idle) if smallest <= size <= largest], default=0)
+        if not _lend_idle(loan, fitting):
+            _lend_new(loan, smallest, nbytes, context)
+    return loan
 
 
-@interrupts.finished
-def _note_new(loan: _End, context: Context, pointer: int, size: int, borrower: object) -> None:
-    with _lock:
-        if loan not in _lent:
-            _lent[loan] = _PinnedAllocation(context, pointer, size), borrower
-            _lent_bytes[borrower] += size
+def _blank_loan(borrower: object) -> Loan:
+    loan = Loan.__new__(Loan)
+    loan._borrower, loan._is_open = borrower, False
+    cpython.hide_from_collector(loan)  # which would finalize it with a cycle, whatever work is pending
+    return loan
 
 
-def _lend_new(loan: _End, size: int, nbytes: int, context: Context, borrower: object) -> None:
+def _lend_idle(loan: Loan, size: int) -> bool:
+    global _idle_bytes
+    if size not in _idle:
+        return False
+    block, borrower = _idle[size], loan._borrower
+    if block.next_idle is None:
+        del _idle[size]
+    else:
+        _idle[size], block.next_idle = block.next_idle, None
+    _idle_bytes -= size
+    _lent_bytes[borrower] = size + _lent_bytes[borrower] if borrower in _lent_bytes else size
+    loan.block, loan._is_open = block, True
+    return True
+
+
+def _note_new(loan: Loan, context: Context, pointer: int, size: int) -> None:
+    block, borrower = Block(context, pointer, size), loan._borrower
+    if not loan._is_open:
+        _lent_bytes[borrower] = size + _lent_bytes[borrower] if borrower in _lent_bytes else size
+        loan.block, loan._is_open = block, True
+
+
+def _lend_new(loan: Loan, size: int, nbytes: int, context: Context) -> None:
     """When pinned memory runs out, free what can be freed and try once more."""
     subject = f"{nbytes} bytes of pinned memory"
     with ContextGuard(context):
         with contextlib.suppress(OutOfMemoryError):
-            return _note_new(loan, context, memory.host_allocate(subject, size), size, borrower)
+            return _note_new(loan, context, memory.host_allocate(subject, size), size)
         gc.collect()
         deferred.collect()
         free_idle(_OUT_OF_MEMORY_TIMEOUT)
         try:
-            return _note_new(loan, context, memory.host_allocate(subject, size), size, borrower)
+            return _note_new(loan, context, memory.host_allocate(subject, size), size)
         except OutOfMemoryError as error:
             raise OutOfMemoryError(
                 f"Out of pinned host memory: asked for {nbytes} bytes, with {sum(_lent_bytes.values())} bytes "
@@ -172,4 +182,6 @@ def _lend_new(loan: _End, size: int, nbytes: int, context: Context, borrower: ob
             ) from None
 
 
-device.after_synchronize.append(lambda: _retire_beyond(MAX_IDLE))
+interrupts.protect(Loan, interrupts.finalizer, "__del__")
+interrupts.protect(globals(), interrupts.finished, "_note_new", "_retire")
+device.after_synchronize.append(_trim)

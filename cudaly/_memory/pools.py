@@ -138,6 +138,8 @@ def empty_cache(device: DeviceLike | None = None) -> None:
         except FatalDeviceError:
             if index is not None:  # otherwise the other devices still have memory to release
                 raise
+    for timeline in known_timelines():
+        timeline.spare = None
     deferred.collect()
     pinned_cache.free_idle()
 

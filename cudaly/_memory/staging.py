@@ -1,4 +1,4 @@
-"""The reused pinned buffers that pageable host memory is copied through, by `_array/transfer/host_copy.py`.
+"""The reused pinned buffers that pageable host memory is copied through, by `_array/transfer/`.
 
 The driver's own copies of pageable memory may block, and may read it late. Each stream has its own allowance of
 buffers for uploads, so a stalled one holds up no other.
@@ -14,7 +14,7 @@ from cudaly._core.sync.stream_handle import StreamHandle
 from cudaly._memory import deferred, pinned_cache
 from cudaly._memory.memory import borrow_memory
 from cudaly._memory.ordering import wait_for_work
-from cudaly._memory.region import region_over
+from cudaly._memory.region import Region, region_over
 
 PIECE = 2 << 20
 """The maximum number of bytes in one buffer."""
@@ -30,22 +30,32 @@ _DOWNLOADS = object()  # downloads share one allowance, since exceeding it makes
 _SMALLEST = 64 << 10
 _ALIGNMENT = 64
 
-_part_filled: dict[Clock, weakref.ref["Buffer"]] = {}
+_in_use: dict[Clock, weakref.ref["Buffer"]] = {}  # an upload takes its stream's out, so that no other thread has it
+_spare: "Buffer | None" = None  # the last that was unpacked. To make a buffer takes as long as a small download
 
 
 class Buffer:
     """A pinned buffer from the cache. It returns there once it is dropped and the work on `region` has finished."""
 
-    __slots__ = ("region", "bytes", "used", "__weakref__")
+    __slots__ = ("region", "bytes", "used", "reference", "__weakref__")
 
-    def __init__(self, nbytes: int, context: Context, borrower: object = _DOWNLOADS) -> None:
-        """It counts against the allowance of `borrower`."""
-        size = max(_SMALLEST, 1 << (nbytes - 1).bit_length())
-        self.bytes = pinned_cache.for_staging(size, max(size, PIECE), context, borrower)
-        start, size = cpython.address_of(self.bytes), len(self.bytes)
-        memory = borrow_memory(context, start, start + size, self.bytes, shared=False)
-        self.region = region_over(memory, start, (size,), (1,), 1)
-        self.used = 0
+    region: Region
+    bytes: memoryview
+    used: int
+    reference: "weakref.ref[Buffer] | None"
+
+    def unpack(self, target: int, nbytes: int) -> None:
+        """Copy out the first bytes, once their download has finished. That ends the use of the buffer."""
+        global _spare
+        self.region.memory.history().require_written(self.region)
+        cpython.copy_bytes(target, self.region.ptr, nbytes)
+        _spare = self
+
+
+def for_download(nbytes: int, context: Context) -> Buffer:
+    global _spare
+    buffer, _spare = _spare, None
+    return buffer if buffer is not None and nbytes <= buffer.region.nbytes else _new_buffer(nbytes, context, _DOWNLOADS)
 
 
 def has_room_to_download(nbytes: int) -> bool:
@@ -61,10 +71,15 @@ def take_room(nbytes: int, context: Context, stream: StreamHandle) -> tuple[Buff
 
     The host waits here only if the stream has fallen behind by its whole allowance.
     """
-    reference = _part_filled.pop(stream.timeline().clock, None)
+    reference = _in_use.pop(stream.timeline().clock, None)
     buffer = None if reference is None else reference()
-    if buffer is None or buffer.used + nbytes > len(buffer.bytes):
-        buffer = None  # so that a wait can return it to the cache
+    if buffer is not None and buffer.used + nbytes > buffer.region.nbytes:
+        if nbytes <= buffer.region.nbytes and stream.is_idle():  # it is still in the processor's cache
+            buffer.used = 0
+        else:
+            buffer.reference = None
+            buffer = None  # so that a wait can return it to the cache
+    if buffer is None:
         buffer = _next_buffer(nbytes, context, stream)
     offset = buffer.used
     buffer.used += nbytes + -nbytes % _ALIGNMENT
@@ -72,12 +87,13 @@ def take_room(nbytes: int, context: Context, stream: StreamHandle) -> tuple[Buff
 
 
 def share_rest(buffer: Buffer, offset: int, stream: StreamHandle) -> None:
-    """Once the piece at `offset` is queued, let the stream's next small uploads use what is left of its buffer."""
-    if buffer.used < len(buffer.bytes):
-        timeline = stream.timeline()
-        _part_filled[timeline.clock] = weakref.ref(buffer, functools.partial(_part_filled.pop, timeline.clock))
-        if offset == 0:  # keep it for more pieces until the host learns that the first has finished
-            deferred.keep(timeline, timeline.worked, buffer, 0)
+    """Once the piece at `offset` is queued, let the stream's next upload go on in its buffer."""
+    timeline = stream.timeline()
+    if buffer.reference is None:
+        buffer.reference = weakref.ref(buffer, functools.partial(_in_use.pop, timeline.clock))
+    _in_use[timeline.clock] = buffer.reference
+    if offset == 0:  # keep it for more pieces until the host learns that the first has finished
+        deferred.keep(timeline, timeline.worked, buffer, 0)
 
 
 def _next_buffer(nbytes: int, context: Context, stream: StreamHandle) -> Buffer:
@@ -87,4 +103,25 @@ def _next_buffer(nbytes: int, context: Context, stream: StreamHandle) -> Buffer:
     if pinned_cache.lent_to(clock) >= _ALLOWANCE:
         wait_for_work(stream)
     # Each is as large as all before it, so a long run of small uploads takes few.
-    return Buffer(max(nbytes, min(pinned_cache.lent_to(clock), PIECE)), context, clock)
+    return _new_buffer(max(nbytes, min(pinned_cache.lent_to(clock), PIECE)), context, clock)
+
+
+def _new_buffer(nbytes: int, context: Context, borrower: object) -> Buffer:
+    """It counts against the allowance of `borrower`."""
+    size = _SMALLEST
+    while size < nbytes:
+        size *= 2
+    loan = pinned_cache.for_staging(size, max(size, PIECE), context, borrower)
+    start, size = loan.block.pointer, loan.block.nbytes
+    buffer = Buffer.__new__(Buffer)
+    buffer.region = region_over(borrow_memory(context, start, start + size, loan, False), start, (size,), (1,), 1)
+    buffer.bytes, buffer.used, buffer.reference = loan.block.buffer, 0, None
+    return buffer
+
+
+def _drop_spare() -> None:
+    global _spare
+    _spare = None
+
+
+pinned_cache.before_trimming.append(_drop_spare)

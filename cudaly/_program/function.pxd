@@ -24,6 +24,8 @@ cdef class Function:
     @cython.locals(config=LaunchConfig)
     cpdef LaunchConfig config_over(self, threads, shared_memory)
     cpdef active_blocks(self, LaunchConfig config)
+    @cython.locals(config=LaunchConfig)
+    cpdef run(self, StreamHandle stream, grid, block, bytearray slots, list regions)
     cpdef launch(
         self, StreamHandle stream, LaunchConfig config, bytearray slots, bytes starts, list regions, Py_ssize_t reads
     )

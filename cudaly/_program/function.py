@@ -2,7 +2,6 @@
 
 import math
 import struct
-from collections.abc import Sequence
 
 from cudaly._core.contexts.context import Context, ContextGuard
 from cudaly._core.devices.device import device_at
@@ -76,22 +75,11 @@ class Function:
         config.measure(grid, block, shared_memory)
         return config
 
-    def run(
-        self,
-        stream: StreamHandle,
-        grid: object,
-        block: object,
-        words: Sequence[int],
-        reads: Sequence[Region],
-        writes: Sequence[Region],
-    ) -> None:
-        """A simpler, slower `launch`, for the built-in kernels. Each word fills one slot, and the last parameter may
-        take several.
-        """
+    def run(self, stream: StreamHandle, grid: object, block: object, slots: bytearray, regions: list[Region]) -> None:
+        """`launch` for the built-in kernels, which write the last region. Only the last parameter may pass one slot."""
         config = LaunchConfig.__new__(LaunchConfig)
         config.measure(grid, block, 0)
-        slots = bytearray(struct.pack(f"{len(words)}Q", *[word % 2**64 for word in words]))
-        self.launch(stream, config, slots, _ONE_SLOT_EACH[: 2 * len(words)], [*reads, *writes], len(reads))
+        self.launch(stream, config, slots, _ONE_SLOT_EACH[: len(slots) // 4], regions, len(regions) - 1)
 
     def launch(
         self,

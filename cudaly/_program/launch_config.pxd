@@ -1,3 +1,5 @@
+from cudaly._core.support cimport cpython
+
 cdef object _MAX
 
 
@@ -6,3 +8,6 @@ cdef class LaunchConfig:
     cdef public object attributes
 
     cpdef measure(self, grid, block, long long shared_memory)
+
+
+cpdef tuple dimensions(value, name, lowest)

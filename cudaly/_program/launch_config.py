@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from cudaly._core.support import cpython
 from cudaly._core.support.arguments import as_integer, integer, short_repr
 
 _MAX = 2**31 - 1  # no device allows more of anything
@@ -39,6 +40,10 @@ class LaunchConfig:
 
 
 def dimensions(value: object, name: str, lowest: int) -> tuple[int, int, int]:
+    if type(value) is tuple and 1 <= len(value) <= 3:
+        x, y, z = (*value, 1, 1)[:3]
+        if cpython.natural_below(x, _MAX) and cpython.natural_below(y, _MAX) and cpython.natural_below(z, _MAX):
+            return x, y, z
     parts = value if isinstance(value, Sequence) and not isinstance(value, str | bytes) else [value]
     if not 1 <= len(parts) <= 3 or None in [as_integer(part) for part in parts]:
         raise TypeError(f"{name} must be an integer or one to three integers, not {short_repr(value)}.")

@@ -25,12 +25,13 @@ sys.exit(main(["check"]))
 """
 
 DEAF_MACHINE = """
+import dataclasses
 import sys
 from cudaly import sim
 from cudaly._cli import main
 from cudaly.sim._api import HANDLERS
 
-HANDLERS["cuStreamWaitEvent"] = HANDLERS["cuStreamWaitEvent"]._replace(function=lambda *arguments: None)
+HANDLERS["cuStreamWaitEvent"] = dataclasses.replace(HANDLERS["cuStreamWaitEvent"], function=lambda *arguments: None)
 sim.start(devices=2)
 sys.exit(main(["check"]))
 """

@@ -30,7 +30,7 @@ CASES = {
     "fill transposed": (lambda w: w.target.T.fill(1.5), {"cuMemsetD32Async": 1} | ASKING),
     "upload": (
         lambda w: w.target.copy_from(np.ones((4, 8), "f")),
-        {"cuPointerGetAttributes": 2, "cuMemcpyAsync": 1} | ASKING,
+        {"cuPointerGetAttributes": 1, "cuMemcpyAsync": 1} | ASKING,
     ),
     "views": (lambda w: w.target.mT[1:].reshape(7, 4, 1), {}),
 }

@@ -35,7 +35,10 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("name", CALLS)
+ALONE = {"cuMemcpyPeerAsync": pytest.mark.cudaly_isolated}  # peer access from another test would make it a plain copy
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=ALONE.get(name, ())) for name in CALLS])
 def test_only_the_chosen_device_fails_and_its_error_names_it(cudaly_machine, name):
     CALLS[name](1)
     cudaly_machine.fail(name, UNKNOWN, after=1, device=cudaly.Device(1))

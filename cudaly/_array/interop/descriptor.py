@@ -1,6 +1,5 @@
 """Reads and checks what another library says about its array. Nothing here calls CUDA."""
 
-import math
 from collections.abc import Mapping
 from typing import NamedTuple, cast
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from cudaly._array.interop import dlpack_abi, dlpack_dtypes, exporting
 from cudaly._array.views.dtypes import as_dtype, is_numeric
-from cudaly._array.views.layout import MAX_AXES, MAX_BYTES, c_strides
+from cudaly._array.views.layout import MAX_AXES, MAX_BYTES, as_shape, c_strides
 from cudaly._core.support.arguments import as_integer, integer, short_repr
 
 _LARGEST = 2**63 - 1
@@ -30,7 +29,7 @@ def from_tensor(tensor: dlpack_abi.Tensor) -> ArrayDescriptor:
     if tensor.flags & dlpack_abi.COPIED:
         raise BufferError("Could not import an array without a copy: its producer made one, against copy=False.")
     dtype = dlpack_dtypes.dtype_of(tensor.element)
-    strides = None if tensor.strides is None else tuple(step * dtype.itemsize for step in tensor.strides)
+    strides = None if tensor.strides is None else tuple([step * dtype.itemsize for step in tensor.strides])
     return checked(tensor.ptr, tensor.shape, strides, dtype, bool(tensor.flags & dlpack_abi.READ_ONLY))
 
 
@@ -113,34 +112,40 @@ def _described(named: np.dtype[np.generic], descr: object) -> np.dtype[np.generi
 def checked(
     ptr: int, shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype: np.dtype[np.generic], readonly: bool
 ) -> ArrayDescriptor:
-    def error(reason: str) -> BufferError:
-        layout = f"shape {shape}" if strides is None else f"shape {shape} and byte strides {strides}"
-        return BufferError(f"Could not import an array of {dtype} at {ptr:#x} with {layout}: {reason}.")
-
     if len(shape) > MAX_AXES:
-        raise error(f"it has more than {MAX_AXES} dimensions")
-    if any(length < 0 for length in shape):
-        raise error("a length is negative")
+        raise _refusal(f"it has more than {MAX_AXES} dimensions", ptr, shape, strides, dtype)
     if strides is not None and len(strides) != len(shape):
-        raise error("there must be one stride for each dimension")
-    if math.prod(length or 1 for length in shape) * dtype.itemsize > MAX_BYTES:
-        raise error("its size overflows")
-    usual = c_strides(shape, dtype.itemsize)
+        raise _refusal("there must be one stride for each dimension", ptr, shape, strides, dtype)
+    try:
+        usual = c_strides(as_shape(shape, dtype.itemsize), dtype.itemsize)
+    except ValueError:
+        reason = "a length is negative" if min(shape) < 0 else "its size overflows"
+        raise _refusal(reason, ptr, shape, strides, dtype) from None
     if 0 in shape:  # producers put anything in the pointer and strides of an empty array
         return ArrayDescriptor(0, shape, usual, dtype, readonly, 0, 0)
     if not ptr:
-        raise error("its pointer is null, though it is not empty")
+        raise _refusal("its pointer is null, though it is not empty", ptr, shape, strides, dtype)
 
-    # A stride that is never stepped along may hold anything too.
-    steps = tuple(
-        stride if length > 1 or (abs(stride) < MAX_BYTES and stride % dtype.alignment == 0) else plain
-        for length, stride, plain in zip(shape, strides or usual, usual, strict=True)
-    )
-    if any(number % dtype.alignment for number in (ptr, *steps)):
-        raise error(f"its elements are not aligned to {dtype.alignment} bytes. Copy it in the library that made it")
-    reaches = [(length - 1) * stride for length, stride in zip(shape, steps, strict=True)]
-    start = ptr + sum(reach for reach in reaches if reach < 0)
-    end = ptr + sum(reach for reach in reaches if reach > 0) + dtype.itemsize
+    steps, alignment = list(strides or usual), dtype.alignment
+    start, end, misfit = ptr, ptr + dtype.itemsize, ptr % alignment
+    for axis, length in enumerate(shape):
+        step = steps[axis]
+        if length == 1 and (abs(step) >= MAX_BYTES or step % alignment):  # it is never stepped along
+            steps[axis] = usual[axis]
+            continue
+        misfit |= step % alignment
+        if step < 0:
+            start += (length - 1) * step
+        else:
+            end += (length - 1) * step
+    if misfit:
+        reason = f"its elements are not aligned to {alignment} bytes. Copy it in the library that made it"
+        raise _refusal(reason, ptr, shape, strides, dtype)
     if start <= 0 or end > MAX_BYTES:
-        raise error("it reaches outside the address space")
-    return ArrayDescriptor(ptr, shape, steps, dtype, readonly, start, end)
+        raise _refusal("it reaches outside the address space", ptr, shape, strides, dtype)
+    return ArrayDescriptor(ptr, shape, tuple(steps), dtype, readonly, start, end)
+
+
+def _refusal(reason: str, ptr: int, shape: object, strides: object, dtype: object) -> BufferError:
+    layout = f"shape {shape}" if strides is None else f"shape {shape} and byte strides {strides}"
+    return BufferError(f"Could not import an array of {dtype} at {ptr:#x} with {layout}: {reason}.")

@@ -6,13 +6,13 @@ is C and survives all four, so each export is NumPy's export of a small stand-in
 """
 
 import ctypes
+import struct
 import sys
-from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
 from cudaly._array.views.layout import MAX_AXES
+from cudaly._core.support import cpython
 from cudaly._core.support.arguments import short_repr
 from cudaly._driver import interrupts
 
@@ -27,66 +27,37 @@ COPIED = 2
 NUMPY_MAKES_VERSIONED = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
 
 
-class DLDataType(NamedTuple):
-    code: int
-    bits: int
-    lanes: int = 1
+DLDataType = tuple[int, int, int]  # code, bits, lanes
 
 
-class Tensor(NamedTuple):
+class Tensor:
     """What a capsule says. Strides count elements, and `None` means C order."""
 
-    ptr: int
-    device: tuple[int, int]
-    element: DLDataType
-    shape: tuple[int, ...]
-    strides: tuple[int, ...] | None
-    flags: int
+    __slots__ = ("ptr", "device", "element", "shape", "strides", "flags")
+
+    def __init__(
+        self,
+        ptr: int,
+        device: tuple[int, int],
+        element: DLDataType,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...] | None,
+        flags: int,
+    ) -> None:
+        self.ptr, self.device, self.element = ptr, device, element
+        self.shape, self.strides, self.flags = shape, strides, flags
 
 
-class _DLTensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_size_t),
-        ("device_type", ctypes.c_int32),
-        ("device_id", ctypes.c_int32),
-        ("ndim", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.c_size_t),
-        ("strides", ctypes.c_size_t),
-        ("byte_offset", ctypes.c_uint64),
-    )
+# DLTensor: data, device type and index, ndim, type code, bits and lanes, shape, strides, byte offset.
+_TENSOR = struct.Struct("=QiiiBBHQQQ")
+# DLManagedTensor is a tensor, a manager and a deleter. DLManagedTensorVersioned has these, and then a tensor.
+_MANAGER = struct.Struct("=QQ")
+_HEAD = struct.Struct("=IIQQQ")  # major and minor version, manager, deleter, flags
 
-
-class _DLManagedTensor(ctypes.Structure):
-    _fields_ = (("tensor", _DLTensor), ("manager", ctypes.c_size_t), ("deleter", ctypes.c_size_t))
-
-
-class _DLManagedTensorVersioned(ctypes.Structure):
-    _fields_ = (
-        ("major", ctypes.c_uint32),
-        ("minor", ctypes.c_uint32),
-        ("manager", ctypes.c_size_t),
-        ("deleter", ctypes.c_size_t),
-        ("flags", ctypes.c_uint64),
-        ("tensor", _DLTensor),
-    )
-
-
-_UNVERSIONED = b"dltensor"
-_VERSIONED = b"dltensor_versioned"
-_USED = {_UNVERSIONED: b"used_dltensor", _VERSIONED: b"used_dltensor_versioned"}
-
-# Prototypes of our own, because the attributes of `ctypes.pythonapi` are shared with every other library.
-_CAPSULE_AND_NAME = (ctypes.py_object, ctypes.c_char_p)
-_is_named = ctypes.PYFUNCTYPE(ctypes.c_int, *_CAPSULE_AND_NAME)(("PyCapsule_IsValid", ctypes.pythonapi))
-_rename = ctypes.PYFUNCTYPE(ctypes.c_int, *_CAPSULE_AND_NAME)(("PyCapsule_SetName", ctypes.pythonapi))
-_address_in = ctypes.PYFUNCTYPE(ctypes.c_size_t, *_CAPSULE_AND_NAME)(("PyCapsule_GetPointer", ctypes.pythonapi))
-_Deleter = ctypes.PYFUNCTYPE(None, ctypes.c_size_t)  # keeps the GIL, since not every producer's deleter takes it
-
-# A capsule only points at its name, and may outlive this module.
-ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))(tuple(_USED.values()))
+_UNVERSIONED, _USED_UNVERSIONED = b"dltensor", b"used_dltensor"
+_VERSIONED, _USED_VERSIONED = b"dltensor_versioned", b"used_dltensor_versioned"
+_FIELDS_START_SET = cpython.fields_start_as_none()
+_is_finalizing = sys.is_finalizing  # the last owners outlive `sys`
 
 
 class _StandIn(np.ndarray[tuple[int, ...], np.dtype[np.int64]]):
@@ -105,78 +76,77 @@ def pack(tensor: Tensor, owner: object, version: tuple[int, int] | None) -> obje
     stand_in.owner = owner
     if version is None:
         capsule = stand_in.__dlpack__()
-        fields = _DLManagedTensor.from_address(_address_in(capsule, _UNVERSIONED)).tensor
+        address, head = cpython.capsule_pointer(capsule, _UNVERSIONED), b""
     else:
         capsule = stand_in.__dlpack__(max_version=(1, 0))
-        managed = _DLManagedTensorVersioned.from_address(_address_in(capsule, _VERSIONED))
-        managed.major, managed.minor = version
-        managed.flags = tensor.flags
-        fields = managed.tensor
-    fields.ndim = len(tensor.shape)
-    fields.shape = fields.data + fields.byte_offset
-    fields.strides = 0 if tensor.strides is None else fields.shape + stand_in.itemsize * len(tensor.shape)
-    fields.data = tensor.ptr
-    fields.byte_offset = 0
-    fields.device_type, fields.device_id = tensor.device
-    fields.code, fields.bits, fields.lanes = tensor.element
+        address = cpython.capsule_pointer(capsule, _VERSIONED)
+        _, _, manager, deleter, _ = _HEAD.unpack(cpython.bytes_at(address, _HEAD.size))
+        head = _HEAD.pack(*version, manager, deleter, tensor.flags)
+    ndim, shape = len(tensor.shape), cpython.address_of(stand_in)
+    strides = 0 if tensor.strides is None else shape + stand_in.itemsize * ndim
+    description = head + _TENSOR.pack(tensor.ptr, *tensor.device, ndim, *tensor.element, shape, strides, 0)
+    ctypes.memmove(address, description, len(description))
     return capsule
 
 
 class DLPackOwner:
     """Takes the tensor out of a producer's capsule, and calls its deleter once: on `release`, or when dropped."""
 
-    _deleter: Callable[[int], None] | None = None
+    __slots__ = ("_address", "_is_versioned", "_producer", "_deleter")
 
     def __init__(self, capsule: object, producer: object) -> None:
-        name = _VERSIONED if _is_named(capsule, _VERSIONED) else _UNVERSIONED
-        if not _is_named(capsule, name):
-            raise TypeError(
-                f"{type(producer).__name__}.__dlpack__() must return an unused DLPack capsule, "
-                f"not {short_repr(capsule)}."
-            )
-        self._address: int = _address_in(capsule, name)
-        self._managed = (_DLManagedTensorVersioned if name is _VERSIONED else _DLManagedTensor).from_address(
-            self._address
-        )
+        self._deleter = 0
         self._producer = producer  # with a null deleter, nothing else holds the memory
-        if self._managed.deleter:  # every version keeps it in the same place
-            self._deleter = _Deleter(self._managed.deleter)
-        _rename(capsule, _USED[name])
+        self._address = cpython.capsule_pointer(capsule, _VERSIONED)
+        self._is_versioned = self._address != 0
+        if self._is_versioned:  # every version keeps the deleter in the same place
+            deleter = _HEAD.unpack(cpython.bytes_at(self._address, _HEAD.size))[3]
+        else:
+            self._address = cpython.capsule_pointer(capsule, _UNVERSIONED)
+            if not self._address:
+                raise TypeError(
+                    f"{type(producer).__name__}.__dlpack__() must return an unused DLPack capsule, "
+                    f"not {short_repr(capsule)}."
+                )
+            deleter = _MANAGER.unpack(cpython.bytes_at(self._address + _TENSOR.size, _MANAGER.size))[1]
+        cpython.rename_capsule(capsule, _USED_VERSIONED if self._is_versioned else _USED_UNVERSIONED)
+        self._deleter = deleter
 
     def read(self) -> Tensor:
-        managed, flags = self._managed, 0
-        if isinstance(managed, _DLManagedTensorVersioned):
-            if managed.major != VERSION[0]:
-                raise BufferError(
-                    f"Could not import an array of DLPack {managed.major}.{managed.minor}: only 1.x is known."
-                )
-            flags = managed.flags
-        fields = managed.tensor
-        ndim = fields.ndim
+        address, flags = self._address, 0
+        if self._is_versioned:
+            major, minor, _, _, flags = _HEAD.unpack(cpython.bytes_at(address, _HEAD.size))
+            if major != VERSION[0]:
+                raise BufferError(f"Could not import an array of DLPack {major}.{minor}: only 1.x is known.")
+            address += _HEAD.size
+        fields = _TENSOR.unpack(cpython.bytes_at(address, _TENSOR.size))
+        data, device_type, device_id, ndim, code, bits, lanes, shape, strides, offset = fields
         if not 0 <= ndim <= MAX_AXES:
             raise BufferError(f"Could not import an array of {ndim} dimensions: the maximum is {MAX_AXES}.")
-        if ndim and not fields.shape:
+        if ndim and not shape:
             raise BufferError(f"Could not import an array of {ndim} dimensions: its producer set no shape.")
         return Tensor(
-            fields.data and fields.data + fields.byte_offset,
-            (fields.device_type, fields.device_id),
-            DLDataType(fields.code, fields.bits, fields.lanes),
-            _numbers_at(fields.shape, ndim),
-            _numbers_at(fields.strides, ndim) if fields.strides else None,
+            data and data + offset,
+            (device_type, device_id),
+            (code, bits, lanes),
+            _numbers_at(shape, ndim),
+            _numbers_at(strides, ndim) if strides else None,
             flags,
         )
 
     def release(self) -> None:
-        deleter, self._deleter = self._deleter, None
-        if deleter is not None:
-            deleter(self._address)
+        deleter, self._deleter = self._deleter, 0
+        if deleter:
+            cpython.call_with_gil(deleter, self._address)  # not every producer's deleter takes it
 
-    @interrupts.finalizer
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+    def __del__(self) -> None:
         # At shutdown the producer's library may be gone already, and the process frees the memory anyway.
-        if not is_finalizing():
+        if _is_finalizing is not None and not _is_finalizing() and (_FIELDS_START_SET or hasattr(self, "_deleter")):
             self.release()
 
 
 def _numbers_at(address: int, count: int) -> tuple[int, ...]:
-    return tuple((ctypes.c_int64 * count).from_address(address)) if count else ()
+    return struct.unpack(f"={count}q", cpython.bytes_at(address, 8 * count)) if count else ()
+
+
+interrupts.protect(DLPackOwner, interrupts.finalizer, "__del__")

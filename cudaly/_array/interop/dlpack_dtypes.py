@@ -23,7 +23,7 @@ _SMALL_FLOATS = (
 )
 
 _OF_NUMPY = {
-    f"{family}{bits}": DLDataType(_FAMILIES.index(family), bits)
+    f"{family}{bits}": (_FAMILIES.index(family), bits, 1)
     for family, sizes in [
         ("int", (8, 16, 32, 64)),
         ("uint", (8, 16, 32, 64)),
@@ -31,11 +31,11 @@ _OF_NUMPY = {
         ("complex", (64, 128)),
     ]
     for bits in sizes
-} | {"bool": DLDataType(_FAMILIES.index("bool"), 8)}
+} | {"bool": (_FAMILIES.index("bool"), 8, 1)}
 
 # Types of less than a byte are left out: DLPack packs them, and ml_dtypes pads them.
-_OF_ML_DTYPES = {"bfloat16": DLDataType(_FAMILIES.index("bfloat"), 16)} | {
-    name: DLDataType(code, 8) for code, name in enumerate(_SMALL_FLOATS, len(_FAMILIES)) if name.startswith("float8")
+_OF_ML_DTYPES = {"bfloat16": (_FAMILIES.index("bfloat"), 16, 1)} | {
+    name: (code, 8, 1) for code, name in enumerate(_SMALL_FLOATS, len(_FAMILIES)) if name.startswith("float8")
 }
 
 _ELEMENTS = {np.dtype(name): element for name, element in _OF_NUMPY.items()}

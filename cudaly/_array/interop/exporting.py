@@ -1,6 +1,7 @@
 """Exports a view to another library, through DLPack or the CUDA Array Interface, and orders that library's stream."""
 
 import contextlib
+import math
 
 from cudaly._array.interop import dlpack_abi, dlpack_dtypes
 from cudaly._array.interop.dlpack_abi import DLDataType, Tensor
@@ -77,7 +78,7 @@ def _export_in_place(
             "Export its host array, or a copy from to(device), or use the CUDA Array Interface."
         )
     strides = plain_strides(view)
-    if any(stride % view.itemsize for stride in strides):
+    if math.gcd(view.itemsize, *strides) != view.itemsize:
         raise BufferError(
             f"Could not export an array of {view.dtype} with the strides {view.strides}: DLPack counts them in whole "
             "elements. Export its contiguous() instead."
@@ -97,7 +98,7 @@ def _export_in_place(
         else:
             reveal_address(view.memory.value)
         view.memory.lend(consumer)
-    steps = tuple(stride // view.itemsize for stride in strides)
+    steps = tuple([stride // view.itemsize for stride in strides])
     tensor = Tensor(
         view.ptr if view.size else 0, (dlpack_codes.CUDA, view.context.index), element, view.shape, steps, flags
     )
@@ -202,11 +203,11 @@ def plain_strides(view: View) -> tuple[int, ...]:
             "Export its contiguous() instead."
         )
     # A stride that is never stepped along may hold anything, so it is replaced by one that no consumer minds.
-    strides = tuple(
-        stride if length > 1 and view.size else usual
-        for length, stride, usual in zip(view.shape, view.strides, c_strides(view.shape, view.itemsize), strict=True)
-    )
-    if any(stride < 0 for stride in strides):
+    usual = c_strides(view.shape, view.itemsize)
+    if view.contiguous:
+        return usual
+    strides = tuple([view.strides[axis] if length > 1 else usual[axis] for axis, length in enumerate(view.shape)])
+    if min(strides) < 0:
         raise BufferError(
             f"Could not export an array with the strides {view.strides}: other libraries misread a negative one. "
             "Export its contiguous() instead."

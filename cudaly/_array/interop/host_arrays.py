@@ -1,3 +1,5 @@
+# Methods of the classes that are not in the .pxd need it.
+# cython: binding=True
 """Other libraries' host arrays, such as torch's CPU tensors, as NumPy arrays over the same memory."""
 
 import contextlib
@@ -11,6 +13,8 @@ from cudaly._array.views.dtypes import HostArray
 from cudaly._core.support import dlpack_codes
 from cudaly.protocols import SupportsDLPack, supports_dlpack
 
+_ndarray = np.ndarray
+
 
 class _Bytes:
     """Becomes the `base` of a NumPy array, and so keeps `owner` alive for it."""
@@ -22,7 +26,7 @@ class _Bytes:
 
 def is_foreign(obj: object) -> TypeGuard[SupportsDLPack]:
     """Whether `obj` is a host array that offers DLPack, and is not NumPy's."""
-    return not isinstance(obj, np.ndarray) and supports_dlpack(obj) and obj.__dlpack_device__()[0] in dlpack_codes.HOST
+    return not isinstance(obj, _ndarray) and supports_dlpack(obj) and obj.__dlpack_device__()[0] in dlpack_codes.HOST
 
 
 def for_reading(obj: object) -> object:

@@ -1,8 +1,7 @@
 """Imports another library's device array, with no copy."""
 
-import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TypeGuard
 
 import numpy as np
@@ -20,25 +19,30 @@ from cudaly._core.streams.stream import Stream
 from cudaly._core.streams.streamlike import handle_of, resolve_stream, resolve_stream_on
 from cudaly._core.support import dlpack_codes
 from cudaly._core.support.arguments import short_repr
-from cudaly._core.sync.capture import Capture, current_capture, outside_capture
+from cudaly._core.sync.capture import Capture, current_capture, open_captures, outside_capture
 from cudaly._core.sync.stream_handle import StreamHandle, default_handle
-from cudaly._core.sync.timeline import PER_THREAD, Timeline
+from cudaly._core.sync.timeline import LEGACY, PER_THREAD, Timeline
 from cudaly._driver.pointers import device_of_pointer
+from cudaly._memory import ordering
 from cudaly._memory.memory import borrow_memory
-from cudaly._memory.ordering import Operation, note_earlier_write
+from cudaly._memory.region import Region
 from cudaly.protocols import SupportsDLPack, supports_cuda_array_interface
+
+_ndarray, _HOST = np.ndarray, dlpack_codes.HOST
 
 
 def is_device_array(obj: object) -> bool:
     """Whether `obj` is a device array that `import_view` can take, rather than a host array or no array at all."""
-    if type(obj) is np.ndarray or _has_dlpack(obj):  # even NumPy's may lie in managed memory
-        return obj.__dlpack_device__()[0] not in dlpack_codes.HOST
+    if type(obj) is _ndarray:  # one over memory that is not NumPy's may lie in managed memory
+        return obj.base is not None and obj.__dlpack_device__()[0] not in _HOST
+    if _has_dlpack(obj):
+        return obj.__dlpack_device__()[0] not in _HOST
     return supports_cuda_array_interface(obj) or _member(obj, "__cuda_array_interface__") is not None
 
 
 def import_view(obj: object, stream: object) -> View:
     """A view of the memory of `obj`, ready for use on `stream`, and through automatic ordering on any other."""
-    capture = current_capture()
+    capture = current_capture() if open_captures else None
     if capture is not None:
         return _import_in_capture(obj, stream, capture)
     view, producer = _borrow_array(obj, stream, in_own_capture=False)
@@ -143,8 +147,9 @@ def _member(obj: object, name: str) -> object:
 
 def _borrow_by_dlpack(obj: SupportsDLPack, stream: object, in_own_capture: bool) -> tuple[View, StreamHandle | None]:
     """The view, and a stream that comes after the producer's work."""
-    is_managed = obj.__dlpack_device__()[0] == dlpack_codes.MANAGED
-    device = home_of_managed(obj) if is_managed else locate(obj)
+    kind, number = obj.__dlpack_device__()
+    is_managed = kind == dlpack_codes.MANAGED
+    device = named_device(number) if kind == dlpack_codes.CUDA else home_of_managed(obj) if is_managed else locate(obj)
     if device is None and not is_managed:
         raise _in_host_memory(obj)
     refuse_negated(obj)
@@ -157,7 +162,8 @@ def _borrow_by_dlpack(obj: SupportsDLPack, stream: object, in_own_capture: bool)
         # The producer makes our stream wait for its own. If only one is being captured, that invalidates the capture.
         ready = ready if in_own_capture else _capturing_stream_of(obj) or ready
         can_wait = not ready.timeline().is_in_foreign_capture()
-        capsule = ask_for_capsule(obj.__dlpack__, ready.expose() if can_wait else dlpack_abi.NO_WAIT)
+        must_wait = can_wait and not _is_torchs_stream(obj, ready)
+        capsule = ask_for_capsule(obj.__dlpack__, ready.expose() if must_wait else dlpack_abi.NO_WAIT)
 
     owner = dlpack_abi.DLPackOwner(capsule, obj)
     try:
@@ -189,6 +195,14 @@ def _capturing_stream_of(obj: object) -> StreamHandle | None:
     if cupy and isinstance(obj, getattr(cupy, "ndarray", ())) and cupy.cuda.get_current_stream().is_capturing():
         return handle_of(cupy.cuda.get_current_stream())
     return None
+
+
+def _is_torchs_stream(obj: object, stream: StreamHandle) -> bool:
+    """Whether `obj` is a tensor, and torch is on that stream too. Its export takes four times as long to find out."""
+    torch = sys.modules.get("torch")
+    if torch is None or type(obj) is not getattr(torch, "Tensor", None):
+        return False
+    return bool((torch.cuda.current_stream(stream.context.index).cuda_stream or LEGACY) == stream.value)
 
 
 def ask_for_capsule(method: Callable[..., object], stream: int | None) -> object:
@@ -224,7 +238,8 @@ def _device_holding(descriptor: ArrayDescriptor, obj: object) -> int:
     index = device_of_pointer(descriptor.ptr)
     if index is None:
         raise _in_host_memory(obj)
-    if any(device_of_pointer(edge) is None for edge in {descriptor.start, descriptor.end - 1} - {descriptor.ptr}):
+    starts_outside = descriptor.start != descriptor.ptr and device_of_pointer(descriptor.start) is None
+    if starts_outside or device_of_pointer(descriptor.end - 1) is None:
         raise BufferError(
             f"Could not import this {type(obj).__name__}: with shape {descriptor.shape} "
             f"and byte strides {descriptor.strides} "
@@ -260,8 +275,7 @@ def _follow_producer(view: View, ready: StreamHandle | None, stream: StreamHandl
         return
     _count_as_write(view, ready)
     if stream is not ready and not stream.timeline().is_in_foreign_capture():
-        with _unseen_by_producer(view), Operation(stream, reads=[view]):
-            pass
+        _order_only(view, stream, False)
 
 
 def _note_before_capture(view: View, captured: StreamHandle) -> None:
@@ -272,20 +286,19 @@ def _note_before_capture(view: View, captured: StreamHandle) -> None:
     if not timeline.is_lazy:
         timeline = Timeline(timeline.context, timeline.value, True)
         timeline.lender = captured
-    note_earlier_write(view, timeline)
+    ordering.note_earlier_write(view, timeline)
 
 
 def _count_as_write(view: View, stream: StreamHandle) -> None:
     """Have every stream wait for the work queued on `stream` so far, before it uses `view`."""
-    with _unseen_by_producer(view), Operation(stream, writes=[view]):
-        pass
+    _order_only(view, stream, True)
 
 
-@contextlib.contextmanager
-def _unseen_by_producer(view: View) -> Iterator[None]:
-    """Keep the producer's stream from waiting for an operation that only orders streams, and queues no work."""
+def _order_only(view: View, stream: StreamHandle, writes: bool) -> None:
+    """An operation that queues no work, so the producer's stream need not wait for it."""
+    regions: list[Region] = [view]
     producer, view.memory.producer = view.memory.producer, None
     try:
-        yield
+        ordering.end(stream, regions, not writes, ordering.begin(stream, regions, not writes))
     finally:
         view.memory.producer = producer

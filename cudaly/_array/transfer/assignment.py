@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cudaly._array.transfer import device_copy, host_copy, values
+from cudaly._array.transfer import device_copy, host_copy, host_layouts, values
 from cudaly._array.transfer.fill import fill
 from cudaly._array.transfer.operands import choose_stream, label
 from cudaly._array.views.dtypes import HostArray, is_numeric
@@ -15,7 +15,7 @@ def from_host(target: View, value: object) -> None:
         fill(target, value, None)
         return
     stream = choose_stream(None, target.context)
-    array = host_copy.converted(value, target.dtype, stream)
+    array = host_layouts.converted(value, target.dtype, stream)
     if array.shape == target.shape:
         host_copy.upload(target, array, None)
         return
@@ -27,6 +27,9 @@ def from_host(target: View, value: object) -> None:
 
 def from_device(target: View, source: View) -> None:
     _require_writable(target)
+    if source.shape == target.shape and source.dtype == target.dtype:
+        device_copy.assign(target, source, None)
+        return
     strides = _broadcast_strides(source, target)
     if source.dtype != target.dtype:
         if not (is_numeric(source.dtype) and is_numeric(target.dtype) and np.can_cast(source.dtype, target.dtype)):

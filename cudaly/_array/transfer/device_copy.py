@@ -1,13 +1,10 @@
 """Copies between device arrays, on one device or two, and the new arrays of `to`, `contiguous` and `astype`."""
 
-import math
-import warnings
-
 import numpy as np
 
 from cudaly._array.transfer import strided
 from cudaly._array.transfer.operands import choose_stream, label, require_copyable
-from cudaly._array.transfer.plan import Layout, memory_order, plan_copy
+from cudaly._array.transfer.plan import memory_order, plan_copy
 from cudaly._array.views.dtypes import is_numeric
 from cudaly._array.views.view import View, new_view
 from cudaly._core.contexts.context import Context
@@ -41,7 +38,7 @@ def assign(target: View, source: View, stream: object) -> None:
 
 def to(source: View, context: Context, stream: object) -> View:
     """A new array. With no `stream`, the copy is on the current stream of the source's device."""
-    return clone(source, context, choose_stream(stream, source.context, context))
+    return clone(source, context, choose_stream(stream, source.memory.context, context))
 
 
 def clone(source: View, context: Context, stream: StreamHandle) -> View:
@@ -55,7 +52,7 @@ def is_plain(view: View) -> bool:
     return view.contiguous and not view.conjugated
 
 
-def new_like(model: Layout | Footprint, dtype: np.dtype[np.generic], context: Context, stream: StreamHandle) -> View:
+def new_like(model: Footprint, dtype: np.dtype[np.generic], context: Context, stream: StreamHandle) -> View:
     """A dense array with `model`'s order and direction of axes, so that a copy between the two reorders nothing."""
     order = memory_order(model.shape, model.strides)
     view = new_view(tuple([model.shape[axis] for axis in order]), dtype, context, stream)
@@ -77,12 +74,14 @@ def copy_on(stream: StreamHandle, target: View, source: View) -> None:
 
 def _are_apart(target: View, source: View) -> bool:
     """Whether the views are in the memory of two devices."""
-    return target.context.index != source.context.index and not (target.mapped or source.mapped)
+    return target.memory.context.index != source.memory.context.index and not (target.mapped or source.mapped)
 
 
 def _worker(stream: StreamHandle, target: View, source: View) -> Context:
     """The context that can reach both views."""
-    return stream.context if target.mapped and source.mapped else source.context if target.mapped else target.context
+    if target.mapped:
+        return stream.context if source.mapped else source.memory.context
+    return target.memory.context
 
 
 def _copy_through(context: Context, stream: StreamHandle, target: View, source: View) -> None:
@@ -120,7 +119,7 @@ def _between_devices(stream: StreamHandle, target: View, source: View) -> None:
     """Only contiguous bytes go between devices, so a strided view is packed before the copy, or unpacked after it."""
     if not target.dense:
         _copy_through(target.context, stream, target, source)
-    elif target.conjugated != source.conjugated or not plan_copy(target, source).is_one_run:
+    elif target.conjugated != source.conjugated or not plan_copy(target, source).is_one_run():
         _copy_through(source.context, stream, target, source)
     else:
         peers.copy(stream, target, source)
@@ -135,25 +134,26 @@ def contiguous(view: View, stream: object) -> View:
 
 
 def astype(view: View, dtype: np.dtype[np.generic], stream: object) -> View:
-    handle = choose_stream(stream, view.context)
+    context = view.memory.context
+    handle = choose_stream(stream, context)
     if dtype == view.dtype:
-        return clone(view, view.context, handle)
+        return clone(view, context, handle)
+    if strided.kind_of(view.dtype) is None or strided.kind_of(dtype) is None:
+        raise _cannot_convert(view, dtype)
+    target = new_view(view.shape, dtype, context, handle)
+    if target.size:
+        strided.cast(target, view if view.alignment() >= view.itemsize else clone(view, context, handle), handle)
+    return target
+
+
+def _cannot_convert(view: View, dtype: np.dtype[np.generic]) -> TypeError:
     if not (is_numeric(view.dtype) and is_numeric(dtype)):
-        raise TypeError(
+        return TypeError(
             f"Cannot convert {label(view)} to {dtype}: astype converts only numbers. "
             "Convert a field at a time or on the host, or use view() to see the same bytes as another type."
         )
-    for each in (view.dtype, dtype):
-        if strided.kind_of(each) is None:
-            raise TypeError(
-                f"Cannot convert {label(view)} to {dtype}: of the types of ml_dtypes, astype takes bfloat16 and not "
-                f"{each}. Convert on the host, or with a kernel of your own."
-            )
-    if view.dtype.kind == "c" and dtype.kind not in "cb":
-        message = "Casting complex values to real discards the imaginary part"
-        warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=3)
-    target = new_view(view.shape, dtype, view.context, handle)
-    if target.size:
-        is_aligned = math.gcd(view.itemsize, view.ptr, *view.strides) == view.itemsize
-        strided.cast(target, view if is_aligned else clone(view, view.context, handle), handle)
-    return target
+    return TypeError(
+        f"Cannot convert {label(view)} to {dtype}: of the types of ml_dtypes, astype takes bfloat16 and not "
+        f"{view.dtype if strided.kind_of(view.dtype) is None else dtype}. Convert on the host, or with a kernel of "
+        "your own."
+    )

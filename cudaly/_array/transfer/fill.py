@@ -1,18 +1,17 @@
 """Fills: by the driver's memsets where those are fast, and otherwise by a kernel."""
 
-import math
-
 import numpy as np
 
 from cudaly._array.transfer import contiguous, strided
 from cudaly._array.transfer.operands import choose_stream, label
-from cudaly._array.transfer.plan import Layout, Plan, plan_copy
+from cudaly._array.transfer.plan import Plan, plan_copy
 from cudaly._array.transfer.values import as_bytes
 from cudaly._array.views.records import field_runs, raw_dtype
 from cudaly._array.views.view import View, new_view, view_over
 from cudaly._core.sync.capture import log_operation, open_captures
 from cudaly._core.sync.stream_handle import StreamHandle
 from cudaly._driver import memory
+from cudaly._memory.footprint import footprint_over
 from cudaly._memory.ordering import Operation
 
 _WIDEST_WORD = 4  # of the driver's memsets
@@ -28,7 +27,7 @@ def fill(target: View, value: object, stream: object) -> None:
 
 def repeat(target: View, element: bytes, stream: object) -> None:
     """Write the bytes of one element to each. A record's padding is left alone."""
-    handle = choose_stream(stream, target.context)
+    handle = choose_stream(stream, target.memory.context)
     if not target.size:
         return
     if target.padded:
@@ -49,7 +48,7 @@ def _fill(target: View, pattern: bytes, stream: StreamHandle) -> None:
     if len(words) > _MAX_PASSES:
         strided.copy(target, _broadcast(pattern, target, stream), stream)
         return
-    layout = Layout(target.ptr, target.shape, target.strides, target.itemsize // len(words))
+    layout = footprint_over(target.ptr, target.shape, target.strides, target.itemsize // len(words))
     plan = plan_copy(layout, layout)
     if not plan.is_quick(passes=len(words)):
         strided.fill(target, pattern, stream)
@@ -71,7 +70,7 @@ def _word_size(target: View, pattern: bytes) -> int:
     """The widest word that every element is aligned to. Single bytes serve for a pattern such as zero."""
     if pattern.count(pattern[0]) == len(pattern):
         return 1
-    return math.gcd(_WIDEST_WORD, target.itemsize, target.ptr, *target.strides)
+    return min(_WIDEST_WORD, target.alignment())
 
 
 def _words_of(pattern: bytes, size: int) -> list[bytes]:
@@ -83,7 +82,7 @@ def _words_of(pattern: bytes, size: int) -> list[bytes]:
 
 def _set(plan: Plan, offset: int, word: bytes, stream: StreamHandle) -> None:
     value, size = int.from_bytes(word, "little"), len(word)
-    rows, pitch, _ = plan.rows
+    rows, pitch = plan.rows.length, plan.rows.target
     for ptr, _ in plan.corners():
         if rows == 1:
             memory.memset(stream, ptr + offset, value, size, plan.width // size, stream.value)

@@ -1,7 +1,9 @@
 """The checks that come before a transfer queues anything."""
 
+import numpy as np
+
 from cudaly._array.views.dtypes import HostArray, native
-from cudaly._array.views.view import View
+from cudaly._array.views.view import View, element_type
 from cudaly._core.contexts.context import Context
 from cudaly._core.streams.streamlike import resolve_stream_on
 from cudaly._core.sync.stream_handle import StreamHandle
@@ -28,6 +30,22 @@ def require_copyable(target: View | HostArray, source: View | HostArray) -> None
     else:
         return
     raise kind(f"Cannot copy {label(source)} into {label(target)}: {cause}.")
+
+
+def as_array(obj: object) -> HostArray:
+    """`obj` as a NumPy array. An array is not copied."""
+    if type(obj) is np.ndarray:
+        return obj
+    if isinstance(obj, np.ndarray) and isinstance(obj, np.ma.MaskedArray):
+        raise TypeError("A device array has no mask, so a masked array cannot be copied. Pass its filled() or data.")
+    return np.asarray(memoryview(obj) if isinstance(obj, bytes) and not isinstance(obj, np.bytes_) else obj)
+
+
+def as_host_array(obj: object) -> HostArray:
+    """`as_array`, if a device array can have its dtype, byte order aside."""
+    array = as_array(obj)
+    element_type(native(array.dtype))
+    return array
 
 
 def label(array: View | HostArray) -> str:

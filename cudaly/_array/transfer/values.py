@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import struct
 
 import numpy as np
 
@@ -26,6 +27,8 @@ _TIMES: dict[str, tuple[type, ...]] = {
     "m": (np.timedelta64, datetime.timedelta, str),
 }
 _WANTED = {"S": "bytes", "U": "a string", "V": "bytes", "M": "a date", "m": "a duration"}
+_PACKERS = {np.dtype(code): struct.Struct(f"={code}") for code in "bBhHiIqQefd"}  # each refuses what does not fit
+_EXACT = 2**53  # `struct` takes an integer to a float type by way of a double
 
 
 def as_elements(values: object, dtype: np.dtype[np.generic]) -> HostArray:
@@ -115,6 +118,11 @@ def _with_tuples(values: object, dtype: np.dtype[np.generic]) -> object:
 
 def as_bytes(value: object, dtype: np.dtype[np.generic]) -> bytes:
     """The bytes of one element. Those of a record's padding are zero."""
+    if (type(value) is float or (type(value) is int and abs(value) <= _EXACT)) and dtype in _PACKERS:
+        try:
+            return _PACKERS[dtype].pack(value)
+        except (struct.error, OverflowError):
+            pass
     if is_numeric(dtype):
         return as_element(value, dtype).tobytes()
     element = np.zeros((), dtype)

@@ -1,6 +1,5 @@
 """Layout arithmetic with NumPy's results. Strides and offsets are in bytes, and Python's integers never overflow."""
 
-import math
 from collections.abc import Collection, Sequence
 from typing import TypeGuard
 
@@ -16,7 +15,13 @@ MAX_BYTES = 2**62
 
 def as_integers(value: object, name: str) -> Axes:
     """One integer, or a sequence of them."""
-    single = as_integer(value)
+    if type(value) is tuple:
+        for each in value:
+            if type(each) is not int:
+                break
+        else:
+            return value
+    single = value if type(value) is int else as_integer(value)
     if single is not None:
         return (single,)
     if _is_sequence(value):
@@ -30,9 +35,12 @@ def as_shape(value: object, itemsize: int) -> Axes:
     shape = as_integers(value, "shape")
     if len(shape) > MAX_AXES:
         raise ValueError(f"An array has at most {MAX_AXES} dimensions, not {len(shape)}.")
-    if min(shape, default=0) < 0:
-        raise ValueError(f"shape must have no negative length, and {shape} has.")
-    if math.prod([length or 1 for length in shape]) * itemsize > MAX_BYTES:
+    nbytes = itemsize
+    for length in shape:
+        if length < 0:
+            raise ValueError(f"shape must have no negative length, and {shape} has.")
+        nbytes *= length or 1
+    if nbytes > MAX_BYTES:
         raise ValueError(f"An array of shape {shape} is too big: it would pass {MAX_BYTES} bytes.")
     return shape
 
@@ -46,23 +54,29 @@ def c_strides(shape: Axes, itemsize: int) -> Axes:
 
 def index(shape: Axes, strides: Axes, key: object) -> tuple[int, Axes, Axes]:
     """The offset, shape and strides of `array[key]`."""
-    parts = list(key) if isinstance(key, tuple) else [key]
-    ellipses = [position for position, part in enumerate(parts) if part is Ellipsis]
-    consumed = len([part for part in parts if part is not None and part is not Ellipsis])
-    if len(ellipses) > 1:
+    parts = tuple(key) if isinstance(key, tuple) else (key,)
+    consumed = ellipses = 0
+    for part in parts:
+        ellipses += part is Ellipsis
+        consumed += part is not None and part is not Ellipsis
+    if ellipses > 1:
         raise IndexError("An index can have only one ellipsis ('...').")
     if consumed > len(shape):
         raise IndexError(f"Too many indices: the array has {len(shape)} dimensions, and {consumed} were indexed.")
-    rest = ellipses[0] if ellipses else len(parts)
-    parts[rest : rest + 1] = [slice(None)] * (len(shape) - consumed)
 
     offset, axis = 0, 0
     lengths: list[int] = []
     steps: list[int] = []
-    for part in parts:
+    for part in parts if ellipses else (*parts, Ellipsis):
         if part is None:
             lengths.append(1)
             steps.append(0)
+            continue
+        if part is Ellipsis:
+            for _ in range(len(shape) - consumed):
+                lengths.append(shape[axis])
+                steps.append(strides[axis])
+                axis += 1
             continue
         if isinstance(part, slice):
             start, stop, step = part.indices(shape[axis])
@@ -86,14 +100,17 @@ def as_permutation(value: object, ndim: int) -> Axes:
     return axes
 
 
-def resolve_shape(value: object, old: Axes, itemsize: int) -> Axes:
+def resolve_shape(value: object, old: Axes, size: int, itemsize: int) -> Axes:
     """The shape that `reshape` was asked for, with its one -1 worked out."""
-    given, size = as_integers(value, "shape"), math.prod(old)
-    known = math.prod([length for length in given if length != -1])
-    shape = given
-    if given.count(-1) == 1 and known > 0:
+    shape = given = as_integers(value, "shape")
+    known, unknown = 1, 0
+    for length in given:
+        known *= 1 if length == -1 else max(length, 0)
+        unknown += length < 0
+    if unknown == 1 and known:
         shape = tuple([size // known if length == -1 else length for length in given])
-    if math.prod(shape) != size or min(shape, default=0) < 0:
+        known, unknown = size - size % known, 0
+    if unknown or known != size:
         raise ValueError(f"Cannot reshape an array of shape {old}, with {size} elements, into shape {given}.")
     return as_shape(shape, itemsize)
 
@@ -134,15 +151,13 @@ def resize_items(shape: Axes, strides: Axes, itemsize: int, new_itemsize: int) -
 
 
 def _is_sequence(value: object) -> TypeGuard[Collection[object]]:
-    if type(value) is tuple:
-        return True
     if isinstance(value, Sequence):
         return not isinstance(value, str | bytes)
     return isinstance(value, np.ndarray) and value.ndim == 1
 
 
 def _position(part: object, axis: int, length: int) -> int:
-    position = as_integer(part)
+    position = part if type(part) is int else as_integer(part)
     if position is None:
         raise IndexError(
             f"Only integers, slices, None and ... make a view, not {short_repr(part)}. "

@@ -16,8 +16,8 @@ cdef dict _element_types
 
 @cython.final
 cdef class ElementType:
-    cdef object dtype, scalar_type
-    cdef Py_ssize_t itemsize
+    cdef readonly object dtype, scalar_type, zero
+    cdef readonly Py_ssize_t itemsize
     cdef tuple strides
     cdef bint padded
 
@@ -32,7 +32,9 @@ cdef class View(Region):
     cpdef View matrix_transposed(self)
     cpdef View conjugate(self)
     cpdef View indexed(self, key)
+    cpdef View permuted(self, axes)
     cpdef View reshaped(self, shape)
+    cpdef View retyped(self, dtype)
     cdef View _reordered(self, tuple shape, tuple strides)
     @cython.locals(view=View)
     cdef inline View _sibling(self)
@@ -41,11 +43,13 @@ cdef class View(Region):
 cdef ElementType _latest
 
 cpdef ElementType element_type(spec)
+cpdef View view_over(Memory memory, Py_ssize_t ptr, tuple shape, tuple strides, dtype, bint readonly)
 cpdef View new_view(shape, dtype, Context context, StreamHandle stream)
 @cython.locals(size=Py_ssize_t, lengths=tuple, strides=tuple)
 cpdef View allocate_view(shape, ElementType element, PoolHandle pool, StreamHandle stream)
 @cython.locals(size=Py_ssize_t)
 cdef inline Py_ssize_t _simple_size(tuple shape) except -1
+@cython.locals(element=ElementType)
 cdef ElementType _find_element_type(spec)
 @cython.locals(view=View)
 cdef inline View _blank_view(Memory memory, dtype, bint readonly)

@@ -24,7 +24,7 @@ _element_types: dict[type | str, "ElementType"] = {}
 class ElementType:
     """A validated dtype, with cached attributes that are slow to get from NumPy."""
 
-    __slots__ = ("dtype", "scalar_type", "itemsize", "strides", "padded")
+    __slots__ = ("dtype", "scalar_type", "itemsize", "strides", "padded", "zero")
 
     def __init__(self, dtype: np.dtype[np.generic]) -> None:
         self.dtype = dtype
@@ -32,6 +32,7 @@ class ElementType:
         self.padded = records.is_padded(dtype)
         self.itemsize = self.dtype.itemsize
         self.strides = (self.itemsize,)  # of a vector
+        self.zero = dtype.type(0).tobytes() if is_numeric(dtype) else None  # not every float type has a zero
 
 
 _latest = ElementType(np.dtype(np.float32))  # most programs keep to one type, so the last is tried first
@@ -85,7 +86,7 @@ class View(Region):
         if type(shape) is tuple and 0 < _simple_size(shape) == self.size:
             new_shape = shape
         else:
-            new_shape = layout.resolve_shape(shape, self.shape, self.itemsize)
+            new_shape = layout.resolve_shape(shape, self.shape, self.size, self.itemsize)
         strides: tuple[int, ...] | None
         if new_shape == self.shape:
             strides = self.strides
@@ -204,7 +205,11 @@ def _simple_size(shape: tuple[object, ...]) -> int:
 
 
 def _find_element_type(spec: object) -> ElementType:
-    element = _element_types.get(spec) if isinstance(spec, type) or type(spec) is str else None
+    if isinstance(spec, np.dtype):
+        element = _element_types.get(spec.type)
+        element = element if element is not None and element.dtype is spec else None
+    else:
+        element = _element_types.get(spec) if isinstance(spec, type) or type(spec) is str else None
     if element is None:
         dtype = as_dtype(spec)
         if not is_numeric(dtype):  # there is no end to these, so they are not cached

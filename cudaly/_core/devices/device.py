@@ -18,7 +18,8 @@ from cudaly._core.devices.properties import (
     read_properties,
 )
 from cudaly._core.support import arguments, cpython
-from cudaly._core.sync import backlog, waiting
+from cudaly._core.sync import backlog
+from cudaly._core.sync.context_wait import wait_for_context
 from cudaly._driver import calls, loader, status
 from cudaly._driver import devices as driver
 from cudaly.errors import CudaError, InvalidDeviceError
@@ -122,7 +123,7 @@ class DeviceBase(DeviceBound):
         limit = None if timeout is None else arguments.seconds(timeout)
         scope.activate()
         if self._context.exists():
-            waiting.wait_for_context(self._context, limit)
+            wait_for_context(self._context, limit)
             if limit is None:
                 for tidy in after_synchronize:
                     tidy()

@@ -8,6 +8,7 @@ from cudaly._core.devices.device cimport current_device, device_at, named_device
 from cudaly._core.sync.event_handle cimport EventHandle, adopt_event, create_event
 from cudaly._core.sync.stream_handle cimport StreamHandle, create_stream
 from cudaly._core.streams.streamlike cimport resolve_stream
+from cudaly._driver cimport calls
 
 cdef unsigned _UNTIMED
 
@@ -30,6 +31,8 @@ cdef class Event:
     cdef EventHandle _hold(self, EventHandle event)
     @cython.locals(held=EventHandle)
     cdef EventHandle _expose(self, EventHandle event)
+    @cython.locals(records=cython.uint, first_value=Py_ssize_t, last_value=Py_ssize_t)
+    cdef _time_until(self, Event other)
     cdef EventHandle _timed_handle(self, role)
 
 

@@ -13,7 +13,7 @@ from cudaly._core.support import arguments, cpython
 from cudaly._core.sync import waiting
 from cudaly._core.sync.event_handle import BLOCKING, INTERPROCESS, UNTIMED, EventHandle, adopt_event, create_event
 from cudaly._core.sync.stream_handle import StreamHandle, create_stream
-from cudaly._driver import streams
+from cudaly._driver import calls, streams
 from cudaly.errors import CudaError, InvalidDeviceError
 from cudaly.protocols import DeviceLike, StreamLike
 
@@ -101,34 +101,7 @@ class Event:
 
     def elapsed_time(self, end: Event) -> float:
         """The milliseconds from this event to `end`. Both need `enable_timing=True`. This waits for both."""
-        other = as_event(end)
-        first, last = self._timed_handle("start"), other._timed_handle("end")
-        if first.context.handle != last.context.handle:
-            raise InvalidDeviceError(
-                f"Cannot time from {first} to {last}: they are on different devices or contexts. "
-                "Record both on one device."
-            )
-        records, first_value, last_value = self._records + other._records, first.value, last.value
-        scope.activate()
-        held = [self._hold(first), other._hold(last)]
-        try:
-            for event, flags in zip(held, (self._flags, other._flags), strict=True):
-                if not event.is_reached():
-                    waiting.wait(event, None, event, not flags & BLOCKING)
-            if first.value != first_value:  # `_expose` has moved the `CUevent` to another handle
-                first = self._timed_handle("start")
-            if last.value != last_value:
-                last = other._timed_handle("end")
-            if self._records + other._records != records:
-                raise CudaError(
-                    "An event whose handle has been exported was recorded again during elapsed_time(), so its time "
-                    "is lost. Use a new Event for each measurement."
-                )
-            with ContextGuard(first.context):
-                return streams.event_elapsed_time(first, first.value, last.value)
-        finally:
-            for event in held:
-                event.holds -= 1
+        return self._time_until(as_event(end))
 
     def ipc_handle(self) -> bytes:
         """Export an `interprocess` event, as bytes for `from_ipc_handle` in another process.
@@ -233,9 +206,42 @@ class Event:
         if event is not None:
             stream.wait(event)
 
+    def _time_until(self, other: Event) -> float:
+        first, last = self._timed_handle("start"), other._timed_handle("end")
+        if first.context.handle != last.context.handle:
+            raise InvalidDeviceError(
+                f"Cannot time from {first} to {last}: they are on different devices or contexts. "
+                "Record both on one device."
+            )
+        records, first_value, last_value = self._records + other._records, first.value, last.value
+        scope.activate()
+        first_held, last_held = self._hold(first), other._hold(last)
+        try:
+            if not first_held.is_reached():
+                waiting.wait(first_held, None, first_held, not self._flags & BLOCKING)
+            if not last_held.is_reached():
+                waiting.wait(last_held, None, last_held, not other._flags & BLOCKING)
+            if first.value != first_value:  # `_expose` has moved the `CUevent` to another handle
+                first = self._timed_handle("start")
+            if last.value != last_value:
+                last = other._timed_handle("end")
+            if self._records + other._records != records:
+                raise CudaError(
+                    "An event whose handle has been exported was recorded again during elapsed_time(), so its time "
+                    "is lost. Use a new Event for each measurement."
+                )
+            previous = calls.enter(first.context.handle)
+            try:
+                return calls.event_elapsed_time(first, first.value, last.value)
+            finally:
+                calls.leave(previous)
+        finally:
+            first_held.holds -= 1
+            last_held.holds -= 1
+
     def _timed_handle(self, role: str) -> EventHandle:
         event = self._open_handle()
-        if self._flags & UNTIMED:
+        if self._flags & _UNTIMED:
             raise CudaError(f"The {role} event has no timing. Create it with Event(enable_timing=True).")
         if event is None:
             raise CudaError(f"The {role} event has not been recorded. Call its record() before elapsed_time().")

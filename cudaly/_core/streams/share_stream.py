@@ -8,12 +8,18 @@ from __future__ import annotations
 
 import sys
 import threading
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from types import ModuleType, TracebackType
 
+from cudaly._core.contexts.context import Context, ContextGuard
+from cudaly._core.devices.device import device_at
 from cudaly._core.streams import context_managers
-from cudaly._core.streams.stream import Stream, default_stream
+from cudaly._core.streams.stream import Stream, stream_over
+from cudaly._core.streams.streamlike import handle_of
 from cudaly._core.sync.capture import current_capture
+from cudaly._core.sync.timeline import LEGACY
 from cudaly.errors import CaptureError
 from cudaly.protocols import StreamLike
 
@@ -28,13 +34,15 @@ class SharedStreamScope:
         self._scope = context_managers.stream(stream)
 
     def __enter__(self, /) -> Stream:
-        with ExitStack() as on_failure:
-            # cudaly goes first, so that whatever the others set up lands on the stream's device and no other.
-            stream = on_failure.enter_context(self._scope)
+        # cudaly goes first, so that whatever the others set up lands on the stream's device and no other.
+        stream = self._scope.__enter__()
+        try:
             if stream is None:
                 raise TypeError("share_stream needs a stream, not None. For the default, pass cudaly.default_stream().")
             lend(self, stream, self._given)
-            on_failure.pop_all()
+        except BaseException as error:
+            self._scope.__exit__(type(error), error, None)
+            raise
         return stream
 
     def __exit__(
@@ -62,50 +70,59 @@ def share_stream(stream: StreamLike) -> SharedStreamScope:
 class _Loan:
     """One entry into a scope, as torch and CuPy see it."""
 
+    __slots__ = ("owner", "_handle", "_given", "_undo")
+
     def __init__(self, owner: object, stream: Stream, given: object) -> None:
         self.owner = owner
-        self._stream = Stream.from_external(stream)  # a second reference, so that `close()` leaves them a live handle
+        self._handle = handle_of(stream)  # so that `close()` leaves them a live stream
         self._given = given
-        self._undo = ExitStack()
+        self._undo: list[Callable[[], object]] = []
 
     def begin(self) -> None:
-        with self._stream.device, ExitStack() as undo:
+        with ContextGuard(self._primary()):
             torch, cupy = _cuda_torch(), sys.modules.get("cupy")
-            if torch is not None:
-                self._lend_to_torch(torch.cuda, undo)
-            if cupy is not None:
-                self._lend_to_cupy(cupy.cuda, undo)
-            self._undo = undo.pop_all()
+            try:
+                if torch is not None:
+                    self._lend_to_torch(torch.cuda)
+                if cupy is not None:
+                    self._lend_to_cupy(cupy.cuda)
+            except BaseException:
+                _run_backwards(self._undo)
+                raise
 
     def end(self) -> None:
         if not sys.is_finalizing():
-            with self._stream.device:  # the body may have moved to another
-                self._undo.close()
+            with ContextGuard(self._primary()):  # the body may have moved to another device
+                _run_backwards(self._undo)
 
-    def _lend_to_torch(self, cuda: ModuleType, undo: ExitStack) -> None:
+    def _primary(self) -> Context:
+        return device_at(self._handle.context.index)._context
+
+    def _lend_to_torch(self, cuda: ModuleType) -> None:
         # Not `torch.cuda.stream()`: it also sets the stream of the previous device, which creates a context there.
-        index = self._stream.device.index
-        undo.enter_context(cuda.device(index))  # torch may have put off a switch, and then ignores the driver's device
-        undo.callback(cuda.set_stream, cuda.current_stream(index))
+        index = self._handle.context.index
+        self._enter(cuda.device(index))  # torch may have put off a switch, and then ignores the driver's device
+        self._undo.append(partial(cuda.set_stream, cuda.current_stream(index)))
         if isinstance(self._given, cuda.Stream):
             cuda.set_stream(self._given)  # a new wrapper would not compare equal to it
-        elif self._is_default():
+        elif self._handle.value == LEGACY:
             cuda.set_stream(cuda.default_stream(index))
         else:
-            cuda.set_stream(cuda.ExternalStream(self._stream.handle, index))
+            cuda.set_stream(cuda.ExternalStream(self._handle.expose(), index))
 
-    def _lend_to_cupy(self, cuda: ModuleType, undo: ExitStack) -> None:
+    def _lend_to_cupy(self, cuda: ModuleType) -> None:
         # CuPy's `with` restores the enclosing `with`'s stream, and forgets one that was chosen by `use()`.
-        undo.callback(cuda.get_current_stream().use)
-        if self._is_default():
-            undo.enter_context(cuda.Stream.null)
+        self._undo.append(cuda.get_current_stream().use)
+        if self._handle.value == LEGACY:
+            self._enter(cuda.Stream.null)
         elif hasattr(cuda.Stream, "from_external"):
-            undo.enter_context(cuda.Stream.from_external(self._stream))
+            self._enter(cuda.Stream.from_external(stream_over(self._handle)))
         else:  # before CuPy 14
-            undo.enter_context(cuda.ExternalStream(self._stream.handle, self._stream.device.index))
+            self._enter(cuda.ExternalStream(self._handle.expose(), self._handle.context.index))
 
-    def _is_default(self) -> bool:
-        return self._stream == default_stream(self._stream.device)
+    def _enter(self, manager: AbstractContextManager[object]) -> None:
+        manager.__enter__()
+        self._undo.append(partial(manager.__exit__, None, None, None))
 
 
 class _Thread(threading.local):
@@ -143,13 +160,24 @@ def _cuda_torch() -> ModuleType | None:
 def end_loan(owner: object) -> None:
     """End the newest loan of `owner`. Later loans are undone with it, and then begun again."""
     loans = _thread.loans
-    position = max((place for place, loan in enumerate(loans) if loan.owner is owner), default=None)
-    if position is None:
+    position = len(loans) - 1
+    while position >= 0 and loans[position].owner is not owner:
+        position -= 1
+    if position < 0:
         return  # the scope was entered on another thread
     ending = loans.pop(position)
-    later = loans[position:]
-    with ExitStack() as steps:  # which runs them all, last first, whatever raises
-        for loan in reversed(later):
-            steps.callback(loan.begin)
-        for loan in (ending, *later):
-            steps.callback(loan.end)
+    if position == len(loans):
+        ending.end()
+    else:
+        later = loans[position:]
+        _run_backwards([*[loan.begin for loan in reversed(later)], *[loan.end for loan in (ending, *later)]])
+
+
+def _run_backwards(steps: list[Callable[[], object]]) -> None:
+    """Run and remove them all, whatever raises."""
+    try:
+        while steps:
+            steps.pop()()
+    finally:
+        if steps:
+            _run_backwards(steps)

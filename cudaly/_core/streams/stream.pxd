@@ -22,5 +22,5 @@ cpdef Stream current_stream_of(Context primary)
 cdef inline Stream _chosen_stream(Context primary)
 cdef Stream _default_stream(Context primary)
 @cython.locals(stream=Stream)
-cdef Stream _stream_over(StreamHandle handle)
+cpdef Stream stream_over(StreamHandle handle)
 cdef bint _share_a_handle(Stream first, Stream second) except -1

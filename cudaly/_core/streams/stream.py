@@ -67,7 +67,7 @@ class Stream(StreamBase):
             handle = foreign.borrow_handle(stream, device, None)
         else:
             handle = foreign.borrow(stream, device)
-        return _stream_over(handle)
+        return stream_over(handle)
 
     @property
     def device(self) -> Device:
@@ -216,7 +216,7 @@ def set_stream(stream: StreamLike) -> None:
 
 
 def as_stream(stream: object) -> Stream:
-    return stream if isinstance(stream, Stream) else _stream_over(handle_of(stream))
+    return stream if isinstance(stream, Stream) else stream_over(handle_of(stream))
 
 
 def enter_stream(owner: object, stream: Stream) -> None:
@@ -226,11 +226,11 @@ def enter_stream(owner: object, stream: Stream) -> None:
 def _default_stream(primary: Context) -> Stream:
     stream = _default_streams.get(primary.index)
     if stream is None:
-        stream = _default_streams.setdefault(primary.index, _stream_over(default_handle(primary)))
+        stream = _default_streams.setdefault(primary.index, stream_over(default_handle(primary)))
     return stream
 
 
-def _stream_over(handle: StreamHandle) -> Stream:
+def stream_over(handle: StreamHandle) -> Stream:
     stream = Stream.__new__(Stream)
     stream._attach(handle)
     return stream

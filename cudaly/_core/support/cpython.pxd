@@ -1,7 +1,8 @@
-from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
+from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_GetBuffer
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.list cimport PyList_GET_ITEM, PyList_GET_SIZE
 from cpython.object cimport Py_TYPE, PyObject, PyTypeObject
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_SetName
 from cpython.ref cimport Py_INCREF
 from cpython.version cimport PY_VERSION_HEX
 from libc.string cimport memcpy
@@ -102,6 +103,46 @@ cdef inline Py_ssize_t address_of(array) except? -1:
     address = <Py_ssize_t>buffer.buf
     PyBuffer_Release(&buffer)
     return address
+
+
+cdef inline Py_ssize_t address_if_contiguous(array, tuple shape, bint writable) except? -1:
+    cdef Py_buffer buffer
+    cdef Py_ssize_t axis
+    PyObject_GetBuffer(array, &buffer, PyBUF_STRIDES)
+    try:
+        if buffer.ndim != len(shape) or (writable and buffer.readonly) or not PyBuffer_IsContiguous(&buffer, b"C"):
+            return 0
+        for axis in range(buffer.ndim):
+            if buffer.shape[axis] != <Py_ssize_t>shape[axis]:
+                return 0
+        return <Py_ssize_t>buffer.buf
+    finally:
+        PyBuffer_Release(&buffer)
+
+
+cdef inline void copy_bytes(Py_ssize_t target, Py_ssize_t source, Py_ssize_t nbytes) noexcept:
+    if nbytes < 1 << 16:
+        memcpy(<void*>target, <void*>source, nbytes)
+    else:
+        with nogil:
+            memcpy(<void*>target, <void*>source, nbytes)
+
+
+cdef inline bytes bytes_at(size_t address, Py_ssize_t nbytes):
+    return (<const char*>address)[:nbytes]
+
+
+cdef inline Py_ssize_t capsule_pointer(capsule, bytes name) except -1:
+    return <Py_ssize_t>PyCapsule_GetPointer(capsule, name) if PyCapsule_IsValid(capsule, name) else 0
+
+
+cdef inline rename_capsule(capsule, bytes name):
+    Py_INCREF(name)
+    PyCapsule_SetName(capsule, name)
+
+
+cdef inline void call_with_gil(size_t function, size_t argument) noexcept:
+    (<void (*)(size_t) noexcept>function)(argument)
 
 
 cdef inline void store_integer(bytearray slots, Py_ssize_t position, value) noexcept:

@@ -20,6 +20,13 @@ T = TypeVar("T")
 
 _serials = itertools.count(1)
 
+# Prototypes of our own, because the attributes of `ctypes.pythonapi` are shared with every other library.
+_CAPSULE_AND_NAME = (ctypes.py_object, ctypes.c_char_p)
+_is_named = ctypes.PYFUNCTYPE(ctypes.c_int, *_CAPSULE_AND_NAME)(("PyCapsule_IsValid", ctypes.pythonapi))
+_rename = ctypes.PYFUNCTYPE(ctypes.c_int, *_CAPSULE_AND_NAME)(("PyCapsule_SetName", ctypes.pythonapi))
+_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_size_t, *_CAPSULE_AND_NAME)(("PyCapsule_GetPointer", ctypes.pythonapi))
+_keep_for_ever = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
+
 
 class _Identity(threading.local):
     def __init__(self) -> None:
@@ -92,6 +99,37 @@ def natural_below(value: object, limit: int) -> int:
 def address_of(array: "npt.NDArray[np.generic]") -> int:
     """The address of the first element."""
     return array.ctypes.data
+
+
+def address_if_contiguous(array: "npt.NDArray[np.generic]", shape: tuple[int, ...], writable: bool) -> int:
+    """`address_of` an array that has this shape, in C order, and can be written if it must. Otherwise 0."""
+    fits = array.shape == shape and array.flags.c_contiguous and (array.flags.writeable or not writable)
+    return array.ctypes.data if fits else 0
+
+
+def copy_bytes(target: int, source: int, nbytes: int) -> None:
+    """Copy host memory. Other threads run during a long copy."""
+    ctypes.memmove(target, source, nbytes)
+
+
+def bytes_at(address: int, nbytes: int) -> bytes:
+    return ctypes.string_at(address, nbytes)
+
+
+def capsule_pointer(capsule: object, name: bytes) -> int:
+    """What a capsule of this name points at. For anything else, 0."""
+    return int(_pointer_in(capsule, name)) if _is_named(capsule, name) else 0
+
+
+def rename_capsule(capsule: object, name: bytes) -> None:
+    """A capsule only points at its name, and may outlive any module. So `name` is never freed."""
+    _keep_for_ever(name)
+    _rename(capsule, name)
+
+
+def call_with_gil(function: int, argument: int) -> None:
+    """Call a C function that takes one pointer."""
+    ctypes.PYFUNCTYPE(None, ctypes.c_size_t)(function)(argument)
 
 
 def store_integer(slots: bytearray, position: int, value: int) -> None:

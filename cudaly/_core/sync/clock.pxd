@@ -5,12 +5,14 @@ from cudaly._core.contexts.context cimport Context, ContextGuard
 from cudaly._driver cimport calls
 
 cdef long long _ticks
+cdef dict _supplies
 
 
 @cython.final
 cdef class Clock:
     cdef readonly Context context
     cdef readonly long long finished, owed
+    cdef public object event
 
     cpdef bint has_finished(self, long long tick) noexcept
     cpdef owe(self, long long tick, Context user)
@@ -38,5 +40,10 @@ cdef class VectorTime:
 
 cpdef long long next_tick() noexcept
 cpdef bint has_faulted(Context context) except -1
+cpdef list supplies_of(Context context)
+@cython.locals(clock=Clock)
+cpdef confirm_supplies(Context context, list supplies)
+@cython.locals(clock=Clock)
+cpdef finish_context(Context context, long long tick)
 @cython.locals(dependency=Dependency, clock=Clock, can_trust=bint)
 cdef bint _can_trust(VectorTime vector_time, list unseen) except -1

@@ -12,6 +12,7 @@ once the driver has confirmed that it has not faulted.
 from collections.abc import Callable
 
 from cudaly._core.contexts.context import Context, ContextGuard
+from cudaly._core.contexts.handle import Handle
 from cudaly._driver import calls, interrupts
 from cudaly.errors import FatalDeviceError
 
@@ -28,12 +29,14 @@ _ticks = 0
 class Clock:
     """How much of one stream's work the host knows to have finished."""
 
-    __slots__ = ("context", "finished", "owed")
+    __slots__ = ("context", "finished", "owed", "event")
 
     def __init__(self, context: Context) -> None:
         self.context = context
         self.finished = 0
         self.owed = 0  # the tick of its latest write that another context depends on
+        # A default stream is never closed, so the event that others wait for is kept only until the host next waits.
+        self.event: Handle | None = None
 
     def has_finished(self, tick: int) -> bool:
         return tick <= self.finished or tick <= self.context.finished
@@ -45,7 +48,7 @@ class Clock:
 
     def finish(self, tick: int) -> None:
         if tick > self.finished:
-            self.finished = tick
+            self.finished, self.event = tick, None
             listener = listeners.get(self)
             if listener is not None:
                 listener()
@@ -142,7 +145,7 @@ def confirm_supplies(context: Context, supplies: list[tuple[Clock, int]]) -> Non
 def finish_context(context: Context, tick: int) -> None:
     """The host has waited for all that was queued in `context` before `tick`."""
     context.finished = max(context.finished, tick)
-    for clock in list(listeners):
+    for clock in list(listeners) if listeners else ():
         if clock.context is context:
             clock.finish(tick)
 

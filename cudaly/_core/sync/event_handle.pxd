@@ -16,6 +16,7 @@ cdef class EventHandle(Handle):
     cpdef destroy(self)
     @cython.locals(value=Py_ssize_t)
     cpdef bint is_reached(self) except -1
+    cpdef flush_printed(self)
 
 
 cpdef EventHandle create_event(Context context, unsigned flags)

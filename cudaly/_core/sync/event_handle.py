@@ -48,6 +48,14 @@ class EventHandle(Handle):
             vector_time.finish()
         return is_reached
 
+    def flush_printed(self) -> None:
+        """For an event that has been reached. Unlike a query, it makes the driver flush what kernels have printed."""
+        previous = calls.enter(self.context.handle)
+        try:
+            calls.event_synchronize(self, self.value)
+        finally:
+            calls.leave(previous)
+
 
 def create_event(context: Context, flags: int) -> EventHandle:
     """Create an event in `context`, which is current."""

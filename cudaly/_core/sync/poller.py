@@ -193,7 +193,14 @@ async def event_reached(event: EventHandle) -> None:
 
 
 async def tail_reached(stream: StreamHandle) -> None:
-    await _reached(stream.timeline().clock, partial(stream.record_event, UNTIMED))
+    recorded: list[EventHandle] = []
+
+    def record() -> EventHandle:
+        recorded.append(stream.record_for_host())
+        return recorded[0]
+
+    await _reached(stream.timeline().clock, record)
+    stream.timeline().keep_spare(recorded.pop())
 
 
 def running_loop() -> asyncio.AbstractEventLoop:

@@ -25,6 +25,8 @@ cdef class StreamHandle(Handle):
     cpdef bint is_idle(self) except -1
     @cython.locals(timeline=Timeline)
     cpdef EventHandle record_event(self, unsigned flags)
+    @cython.locals(timeline=Timeline, event=EventHandle)
+    cpdef EventHandle record_for_host(self)
     @cython.final
     @cython.locals(timeline=Timeline)
     cdef int record(self, EventHandle event) except -1

@@ -65,6 +65,15 @@ class StreamHandle(Handle):
         _note_record(event, vector_time, capture)
         return event
 
+    def record_for_host(self) -> EventHandle:
+        """`record_event` for one wait on the host. Once that has ended, pass the event to `Timeline.keep_spare`."""
+        timeline = self._timeline
+        event, timeline.spare = timeline.spare, None
+        if event is None:
+            return self.record_event(UNTIMED)
+        self.record(event)
+        return event
+
     def record(self, event: EventHandle) -> None:
         timeline = self.timeline() if self._thread else self._timeline
         vector_time, capture = _time_of(timeline), self._capture(timeline)

@@ -26,6 +26,7 @@ cdef class Timeline:
     cdef list _dependencies
     cdef VectorTime _vector_time
     cdef EventHandle _event
+    cdef public EventHandle spare
     cdef bint _is_paused
     cdef object __weakref__
 
@@ -50,6 +51,7 @@ cdef class Timeline:
     cpdef EventHandle record_tail(self)
     @cython.locals(event=EventHandle, vector_time=VectorTime)
     cpdef EventHandle last_event(self, bint unless_idle)
+    cpdef keep_spare(self, EventHandle reached)
     cdef close(self)
     @cython.locals(event=EventHandle, vector_time=VectorTime)
     cdef EventHandle _record_tail(self)

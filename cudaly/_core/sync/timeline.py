@@ -63,6 +63,7 @@ class Timeline:
         self._dependencies = _NO_DEPENDENCIES  # the same, in the order in which they were added
         self._vector_time: VectorTime | None = None
         self._event: EventHandle | None = None
+        self.spare: EventHandle | None = None  # of a wait on the host that has ended, for the next
 
     def __str__(self) -> str:
         if self.value == WHOLE_CONTEXT:
@@ -194,9 +195,12 @@ class Timeline:
             return event
         self.users += 1
         try:
-            return self.record_tail()
+            event = self.record_tail()
         finally:
             self.users -= 1
+        if self.value == _LEGACY:
+            self.clock.event = event
+        return event
 
     def held_event_after(self, tick: int) -> EventHandle | None:
         """`event_after` for the host to wait for: it is never recorded again."""
@@ -227,6 +231,11 @@ class Timeline:
         event.vector_time = vector_time
         return event
 
+    def keep_spare(self, reached: EventHandle) -> None:
+        """Only cudaly's own streams do, since the others are never closed."""
+        if self.is_lazy and self.value > _LEGACY and self.lender is None and not self.is_closed:
+            self.spare = reached
+
     def pause(self) -> None:
         """Record the stream's tail, which cannot be recorded from the start of a capture until `resume`."""
         if self.is_exposed:  # for another library's work, which an import in the capture may have to follow
@@ -248,11 +257,11 @@ class Timeline:
             self.context.unseen = next_tick()  # frees may be queued here, and nobody may keep this timeline
         if self.is_freeing():
             closed_while_freeing[self.context] = next_tick()
-        self.is_closed = True
+        self.is_closed, self.spare = True, None
 
     def _record_tail(self) -> EventHandle:
         vector_time = self.vector_time()
-        event = self._event
+        event = self.clock.event if isinstance(self.clock.event, EventHandle) else self._event
         self.users += 1
         try:
             previous = calls.enter(self.context.handle)

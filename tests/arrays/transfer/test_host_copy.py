@@ -2,6 +2,7 @@
 
 import _thread
 import asyncio
+import contextlib
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -334,8 +335,11 @@ def test_a_failure_part_way_is_typed_and_leaks_nothing(
     values = numbers(100_000)
     array = cudaly.to_device(values)
     cudaly.empty_cache()
+    if entry_point == "cuMemHostAlloc" and method == "copy_from":
+        monkeypatch.setattr(staging, "AT_ONCE", MIB)
     cudaly_machine.fail(entry_point, code, after=after, times=times)
-    with pytest.raises(error):
+    busy = stalled(cudaly.current_stream()) if staging.AT_ONCE == MIB else contextlib.nullcontext()
+    with busy, pytest.raises(error):  # on an idle stream, an upload would need only one buffer
         getattr(array, method)(values.copy())
     assert_same(array.to_numpy(), values)
 

@@ -14,7 +14,8 @@ from support import PATIENCE, awaiting, call, eventually, stalled
 import cudaly
 from cudaly import Event, Stream
 from cudaly._array.transfer import device_copy
-from cudaly._core.sync import waiting
+from cudaly._core.sync import context_wait, waiting
+from cudaly._driver import devices
 from cudaly._memory import staging
 
 
@@ -211,7 +212,7 @@ def capture_elsewhere():
 
 
 def test_a_timeout_of_zero_does_not_wait_for_a_capture(monkeypatch):
-    monkeypatch.setattr(waiting, "_CAPTURE_TIMEOUT", 2 * PATIENCE)
+    monkeypatch.setattr(context_wait, "_CAPTURE_TIMEOUT", 2 * PATIENCE)
     with capture_elsewhere() as (begin, end_after):
         begin()
         with pytest.raises(cudaly.CaptureError):
@@ -220,19 +221,19 @@ def test_a_timeout_of_zero_does_not_wait_for_a_capture(monkeypatch):
 
 
 def test_a_capture_that_begins_as_a_device_wait_does_gets_time_to_end(cudaly_machine, monkeypatch):
-    monkeypatch.setattr(waiting, "_CAPTURE_TIMEOUT", PATIENCE)
-    stream, create_event = Stream(), waiting.create_event
+    monkeypatch.setattr(context_wait, "_CAPTURE_TIMEOUT", PATIENCE)
+    stream, can_record = Stream(), devices.can_record_context
     with capture_elsewhere() as (begin, end_after):
 
-        def just_before_the_record(*arguments):
-            monkeypatch.setattr(waiting, "create_event", create_event)
+        def just_before_the_record():
+            monkeypatch.setattr(devices, "can_record_context", can_record)
             begin()
             end_after(0.05)
-            return create_event(*arguments)
+            return can_record()
 
-        monkeypatch.setattr(waiting, "create_event", just_before_the_record)
+        monkeypatch.setattr(devices, "can_record_context", just_before_the_record)
         stream.device.synchronize()
-        assert waiting.create_event is create_event
+        assert devices.can_record_context is can_record
 
 
 def test_a_callback_s_error_is_logged_if_nobody_asks_for_it(caplog):
