@@ -16,7 +16,7 @@ from cudaly._array.interop import exporting, host_arrays, importing
 from cudaly._array.operators import WithoutOperators
 from cudaly._array.transfer import assignment, device_copy, host_copy
 from cudaly._array.transfer.fill import fill
-from cudaly._array.views.view import element_type
+from cudaly._array.views.view import exact_dtype
 from cudaly._core.support import dlpack_codes
 from cudaly.protocols import ArrayLike, StreamLike
 
@@ -89,7 +89,7 @@ class DeviceArray(ArrayBase, WithoutOperators, Generic[ScalarT_co]):
     def view(self, dtype: type | str) -> DeviceArray[np.generic]: ...
     def view(self, dtype: object) -> DeviceArray[np.generic]:
         """A view of the same bytes as `dtype`. A different element size changes the last axis, as in NumPy."""
-        return wrap(DeviceArray, view_of(self).retyped(element_type(dtype).dtype))
+        return wrap(DeviceArray, view_of(self).retyped(exact_dtype(dtype)))
 
     def to_numpy(
         self, out: npt.NDArray[np.generic] | None = None, *, stream: StreamLike | None = None
@@ -186,7 +186,7 @@ class DeviceArray(ArrayBase, WithoutOperators, Generic[ScalarT_co]):
     def astype(self, dtype: type | str, *, stream: StreamLike | None = None) -> DeviceArray[np.generic]: ...
     def astype(self, dtype: object, *, stream: StreamLike | None = None) -> DeviceArray[np.generic]:
         """A copy in C order, converted as in NumPy. NaN or an out-of-range float becomes an unspecified integer."""
-        result = wrap(DeviceArray, device_copy.astype(view_of(self), element_type(dtype).dtype, stream))
+        result = wrap(DeviceArray, device_copy.astype(view_of(self), exact_dtype(dtype), stream))
         if self.dtype.kind == "c" and result.dtype.kind not in "cb":
             message = "Casting complex values to real discards the imaginary part"
             warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=2)

@@ -16,7 +16,7 @@ from cudaly._array.interop import importing
 from cudaly._array.transfer.operands import as_host_array
 from cudaly._array.views import layout
 from cudaly._array.views.dtypes import as_dtype
-from cudaly._array.views.view import View, element_type, view_over
+from cudaly._array.views.view import View, exact_dtype, view_over
 from cudaly._core.contexts import scope
 from cudaly._core.contexts.context import Context, ContextGuard
 from cudaly._core.devices.device import current_device, devices, named_device
@@ -46,10 +46,10 @@ def pinned_empty(shape: SupportsIndex | Sequence[SupportsIndex], dtype: object =
 
     Copies to and from it are asynchronous. Wait for their stream before you read or write it.
     """
-    element = element_type(dtype)
+    element = exact_dtype(dtype)
     lengths = layout.as_shape(shape, element.itemsize)
     nbytes = math.prod(lengths) * element.itemsize
-    return new_array(lengths, element.dtype, nbytes, _any_context()) if nbytes else np.empty(lengths, element.dtype)
+    return new_array(lengths, element, nbytes, _any_context()) if nbytes else np.empty(lengths, element)
 
 
 @contextlib.contextmanager

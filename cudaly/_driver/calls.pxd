@@ -49,6 +49,7 @@ cdef struct Driver:
     int (*cuPointerGetAttributes)(unsigned, int*, void**, size_t) noexcept nogil
     int (*cuMemAllocFromPoolAsync)(Handle*, size_t, Handle, Handle) noexcept nogil
     int (*cuMemFreeAsync)(Handle, Handle) noexcept nogil
+    int (*cuMemFree)(Handle) noexcept nogil
     int (*cuMemcpyAsync)(Handle, Handle, size_t, Handle) noexcept nogil
     int (*cuMemcpyPeerAsync)(Handle, Handle, Handle, Handle, size_t, Handle) noexcept nogil
     int (*cuMemcpy2DAsync)(Copy2D*, Handle) noexcept nogil
@@ -268,6 +269,14 @@ cdef inline int pool_free(subject, Handle pointer, Handle stream) except -1:
         code = driver.cuMemFreeAsync(pointer, stream)
     unrelax(mode)
     return check(code, "cuMemFreeAsync", subject)
+
+
+cdef inline int free(subject, Handle pointer) except -1:
+    cdef int mode = relax(subject)
+    with nogil:
+        code = driver.cuMemFree(pointer)
+    unrelax(mode)
+    return check(code, "cuMemFree", subject)
 
 
 cdef inline int memcpy(subject, Handle target, Handle source, size_t nbytes, Handle stream) except -1:

@@ -149,6 +149,7 @@ def memcpy_2d(
 
 
 # Code that is never compiled needs these too, and cannot call into calls.pxd.
+free = memory.free
 memcpy = memory.copy
 memset = memory.memset
 

@@ -35,6 +35,7 @@ def _bind_all():
     bind(&driver.cuPointerGetAttributes, "cuPointerGetAttributes")
     bind(&driver.cuMemAllocFromPoolAsync, "cuMemAllocFromPoolAsync")
     bind(&driver.cuMemFreeAsync, "cuMemFreeAsync")
+    bind(&driver.cuMemFree, "cuMemFree")
     bind(&driver.cuMemcpyAsync, "cuMemcpyAsync")
     bind(&driver.cuMemcpyPeerAsync, "cuMemcpyPeerAsync")
     bind(&driver.cuMemcpy2DAsync, "cuMemcpy2DAsync")

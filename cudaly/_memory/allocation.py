@@ -107,7 +107,7 @@ class _Unfreed(Handle):
 
     def destroy(self) -> None:
         if self._pool.value:
-            driver.free(self, self.value)
+            calls.free(self, self.value)
             self.value = 0
             self._pool.count(0, -self._nbytes)
         elif self._pool.cache is not None:

@@ -31,7 +31,7 @@ _CAPTURED = -3  # from `begin`, in place of a context
 _NO_REGIONS: list[Region] = []
 _WITHDRAWN = "This array is in a channel's slot, whose `with` statement has ended. Copy it inside that statement."
 
-_open_captures = open_captures
+_open_captures, _printing_contexts = open_captures, waiting.printing_contexts
 _open_operations: list["OpenOperation"] = []
 _catching_up: set[int] = set()  # the threads that are in `_catch_up`
 _is_enabled = True
@@ -237,7 +237,7 @@ def wait_for_work(stream: StreamHandle) -> None:
     """Wait on the host, interruptibly, for all that is queued."""
     if not stream.is_idle():
         waiting.wait_for_tail(stream, None)
-    elif stream.timeline().has_printed:
+    elif _printing_contexts and stream.context in _printing_contexts:  # perhaps on a stream that this one follows
         waiting.flush_printed(stream)
 
 

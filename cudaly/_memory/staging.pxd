@@ -2,7 +2,6 @@
 cimport cython
 
 from cudaly._core.contexts.context cimport Context
-from cudaly._core.support cimport cpython
 from cudaly._core.sync.stream_handle cimport StreamHandle
 from cudaly._core.sync.timeline cimport Timeline
 from cudaly._memory cimport deferred, pinned_cache
@@ -21,7 +20,8 @@ cdef class Buffer:
     cdef object reference
     cdef object __weakref__
 
-    cpdef unpack(self, Py_ssize_t target, Py_ssize_t nbytes)
+    cpdef require_written(self)
+    cpdef reuse(self)
 
 
 cdef Buffer _spare

@@ -8,7 +8,6 @@ import functools
 import weakref
 
 from cudaly._core.contexts.context import Context
-from cudaly._core.support import cpython
 from cudaly._core.sync.clock import Clock
 from cudaly._core.sync.stream_handle import StreamHandle
 from cudaly._memory import deferred, pinned_cache
@@ -31,7 +30,7 @@ _SMALLEST = 64 << 10
 _ALIGNMENT = 64
 
 _in_use: dict[Clock, weakref.ref["Buffer"]] = {}  # an upload takes its stream's out, so that no other thread has it
-_spare: "Buffer | None" = None  # the last that was unpacked. To make a buffer takes as long as a small download
+_spare: "Buffer | None" = None  # of the last download. To make a buffer takes as long as a small download
 
 
 class Buffer:
@@ -44,12 +43,15 @@ class Buffer:
     used: int
     reference: "weakref.ref[Buffer] | None"
 
-    def unpack(self, target: int, nbytes: int) -> None:
-        """Copy out the first bytes, once their download has finished. That ends the use of the buffer."""
-        global _spare
+    def require_written(self) -> None:
+        """For a download that has finished. Raises if a fault has lost its values."""
         self.region.memory.history().require_written(self.region)
-        cpython.copy_bytes(target, self.region.ptr, nbytes)
-        _spare = self
+
+    def reuse(self) -> None:
+        """Leave it to the next download, unless that could then be blamed for a fault of another device."""
+        global _spare
+        if self.region.memory.history().sole is not None:
+            _spare = self
 
 
 def for_download(nbytes: int, context: Context) -> Buffer:
@@ -74,7 +76,7 @@ def take_room(nbytes: int, context: Context, stream: StreamHandle) -> tuple[Buff
     reference = _in_use.pop(stream.timeline().clock, None)
     buffer = None if reference is None else reference()
     if buffer is not None and buffer.used + nbytes > buffer.region.nbytes:
-        if nbytes <= buffer.region.nbytes and stream.is_idle():  # it is still in the processor's cache
+        if nbytes <= buffer.region.nbytes and stream.is_idle():  # start again, in memory that the CPU has cached
             buffer.used = 0
         else:
             buffer.reference = None

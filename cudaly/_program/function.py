@@ -7,6 +7,7 @@ from cudaly._core.contexts.context import Context, ContextGuard
 from cudaly._core.devices.device import device_at
 from cudaly._core.sync.capture import hold_in_graph, log_operation, open_captures
 from cudaly._core.sync.stream_handle import StreamHandle
+from cudaly._core.sync.waiting import printing_contexts
 from cudaly._driver import calls, kernels
 from cudaly._memory import ordering
 from cudaly._memory.region import Region
@@ -30,6 +31,8 @@ class Function:
         self.context = context
         self.owner = owner
         self.prints = prints
+        if prints:
+            printing_contexts.add(context)
         self.reads: list[Region] = []
         self.writes: list[Region] = []
         self.mirrors: list[Mirror] = []

@@ -60,7 +60,7 @@ _ADVICE = {
         "cuRAND's device API comes with a CUDA toolkit or with pip install 'cuda-toolkit[curand]'. Pass -I with "
         "the folder that has curand_kernel.h."
     ),
-    r'open source file "(?:cu(?:blas|fft|rand|sparse|solver|dnn)(?!_kernel)\w*|nccl)\.h"|/cublas_api\.h\(\d+\): error': (
+    r'open source file "(?:cu(?:blas|fft|rand|sparse|solver|dnn)(?!_kernel)\w*|nccl)\.h"|cublas_api\.h\(\d+\): error': (
         "A kernel cannot call that library. Call it from Python, as through nvmath-python or CuPy. If only host "
         f"code needs the #include, {_GUARD}. The part of cuRAND for kernels is <curand_kernel.h>."
     ),

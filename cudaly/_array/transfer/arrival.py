@@ -2,21 +2,26 @@
 
 from collections.abc import Callable, Coroutine, Iterable
 
+import numpy as np
+
 from cudaly._array.views.dtypes import HostArray
 from cudaly._core.sync.event_handle import EventHandle
 from cudaly._core.sync.timeline import Timeline
 from cudaly._memory.staging import Buffer
 
+Staged = tuple[Buffer, tuple[int, ...], np.dtype[np.generic]]
 
-async def of_run(result: HostArray, timeline: Timeline, event: EventHandle, staged: Buffer | None) -> HostArray:
+
+async def of_contiguous(result: HostArray, timeline: Timeline, event: EventHandle, staged: Staged | None) -> HostArray:
     from cudaly._core.sync import poller  # which imports asyncio
 
-    poller.running_loop()  # so that it fails outside asyncio however soon the copy ends
-    if not event.is_reached():
-        await poller.event_reached(event)
+    await poller.event_reached_soon(event)
     timeline.keep_spare(event)
     if staged is not None:
-        staged.unpack(result.ctypes.data, result.nbytes)
+        buffer, shape, dtype = staged
+        buffer.require_written()
+        np.copyto(result, np.ndarray(shape, dtype, buffer.bytes), casting="no")  # which checks `result` as it is now
+        buffer.reuse()
     return result
 
 

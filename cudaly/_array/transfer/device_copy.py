@@ -138,11 +138,13 @@ def astype(view: View, dtype: np.dtype[np.generic], stream: object) -> View:
     handle = choose_stream(stream, context)
     if dtype == view.dtype:
         return clone(view, context, handle)
-    if strided.kind_of(view.dtype) is None or strided.kind_of(dtype) is None:
+    kind, new_kind = strided.kind_of(view.dtype), strided.kind_of(dtype)
+    if kind is None or new_kind is None:
         raise _cannot_convert(view, dtype)
     target = new_view(view.shape, dtype, context, handle)
     if target.size:
-        strided.cast(target, view if view.alignment() >= view.itemsize else clone(view, context, handle), handle)
+        aligned = view if view.alignment() >= view.itemsize else clone(view, context, handle)
+        strided.cast(target, new_kind, aligned, kind, handle)
     return target
 
 

@@ -21,9 +21,9 @@ cpdef item(View source, stream)
 cdef bint _is_plain(View view) except -1
 cdef bint _is_plain_pair(array, View view) except -1
 @cython.locals(address=Py_ssize_t, nbytes=Py_ssize_t, offset=Py_ssize_t, buffer=staging.Buffer)
-cdef bint _upload_run(View target, source, stream) except -1
+cdef bint _try_upload(View target, source, stream) except -1
 @cython.locals(address=Py_ssize_t, nbytes=Py_ssize_t)
-cdef bint _download_run(View source, target, stream, bint always_waits) except -1
+cdef bint _try_download(View source, target, stream, bint always_waits) except -1
 @cython.locals(address=Py_ssize_t)
 cdef _begin_async(View source, out, stream)
 cdef _download_staged(View source, Py_ssize_t address, StreamHandle stream)

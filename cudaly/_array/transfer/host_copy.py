@@ -26,19 +26,19 @@ _open_captures = open_captures
 
 
 def upload(target: View, source: object, stream: object) -> None:
-    if target.readonly or not _upload_run(target, source, stream):
+    if target.readonly or not _try_upload(target, source, stream):
         host_layouts.upload(target, source, stream)
 
 
 def upload_whole(target: View, array: HostArray, stream: object) -> None:
     """Copy whole elements, padding included, between arrays that are known to match."""
-    if not _upload_run(target, array, stream):
+    if not _try_upload(target, array, stream):
         host_layouts.upload_whole(target, array, stream)
 
 
 def download(source: View, target: object, stream: object) -> None:
     """It waits only if the copy has to be staged."""
-    if not _download_run(source, target, stream, False):
+    if not _try_download(source, target, stream, False):
         host_layouts.download(source, target, stream)
 
 
@@ -47,7 +47,7 @@ def to_numpy(source: View, out: object, stream: object) -> HostArray:
         result = _empty(source.shape, source.dtype)
         _download_staged(source, cpython.address_of(result), choose_stream(stream, source.memory.context))
         return result
-    if _is_plain_pair(out, source) and _download_run(source, out, stream, True):
+    if _is_plain_pair(out, source) and _try_download(source, out, stream, True):
         return out
     return host_layouts.to_numpy(source, out, stream)
 
@@ -75,7 +75,7 @@ def _is_plain_pair(array: object, view: View) -> TypeGuard[HostArray]:
     return type(array) is _ndarray and _is_plain(view) and (array.dtype is view.dtype or array.dtype == view.dtype)
 
 
-def _upload_run(target: View, source: object, stream: object) -> bool:
+def _try_upload(target: View, source: object, stream: object) -> bool:
     """Returns false, with nothing queued, unless this is the common case."""
     if not (_is_plain_pair(source, target) and (address := cpython.address_if_contiguous(source, target.shape, False))):
         return False
@@ -94,7 +94,7 @@ def _upload_run(target: View, source: object, stream: object) -> bool:
     return True
 
 
-def _download_run(source: View, target: object, stream: object, always_waits: bool) -> bool:
+def _try_download(source: View, target: object, stream: object, always_waits: bool) -> bool:
     """Returns false, with nothing queued, unless this is the common case."""
     if not (_is_plain_pair(target, source) and (address := cpython.address_if_contiguous(target, source.shape, True))):
         return False
@@ -120,10 +120,10 @@ def _begin_async(source: View, out: object, stream: object) -> Callable[[], Coro
         pinned = find_contiguous(result, address, source.nbytes, source.memory.context)
         if pinned is not None and pinned.is_one_buffer:
             contiguous.copy(handle, pinned.region, address, source, source.ptr, source.nbytes)
-            return partial(arrival.of_run, result, handle.timeline(), handle.record_for_host(), None)
+            return partial(arrival.of_contiguous, result, handle.timeline(), handle.record_for_host(), None)
         if pinned is None and source.nbytes <= staging.PIECE and staging.has_room_to_download(source.nbytes):
-            buffer = _fetch(source, handle)
-            return partial(arrival.of_run, result, handle.timeline(), handle.record_for_host(), buffer)
+            staged = _fetch(source, handle), source.shape, source.dtype
+            return partial(arrival.of_contiguous, result, handle.timeline(), handle.record_for_host(), staged)
     result, _, steps = host_layouts.begin_to_numpy(source, result, stream, is_async=True)
     return partial(arrival.of_steps, result, steps)
 
@@ -131,7 +131,9 @@ def _begin_async(source: View, out: object, stream: object) -> Callable[[], Coro
 def _download_staged(source: View, address: int, stream: StreamHandle) -> None:
     buffer = _fetch(source, stream)
     ordering.wait_for_work(stream)
-    buffer.unpack(address, source.nbytes)
+    buffer.require_written()
+    cpython.copy_bytes(address, buffer.region.ptr, source.nbytes)
+    buffer.reuse()
 
 
 def _fetch(source: View, stream: StreamHandle) -> staging.Buffer:

@@ -45,7 +45,10 @@ cdef Axis _ONE_ROW
 
 @cython.locals(axis=Axis)
 cpdef Axis new_axis(Py_ssize_t length, Py_ssize_t target, Py_ssize_t source)
-@cython.locals(target_ptr=Py_ssize_t, source_ptr=Py_ssize_t, position=Py_ssize_t, axis=Axis, axes=list)
+@cython.locals(
+    target_ptr=Py_ssize_t, source_ptr=Py_ssize_t, position=Py_ssize_t, axis=Axis, axes=list, widest=Py_ssize_t,
+    is_sorted=bint,
+)
 cpdef Walk walk_over(Footprint target, Footprint source)
 @cython.locals(reorders=bint, inner=Py_ssize_t, width=Py_ssize_t, axis=Axis, rows=Axis, axes=list, is_pitched=bint)
 cpdef Plan plan_copy(Footprint target, Footprint source)

@@ -115,8 +115,8 @@ _ONE_ROW = new_axis(1, 0, 0)
 def walk_over(target: Footprint, source: Footprint) -> Walk:
     """For two footprints of one shape, which is not empty."""
     target_ptr, source_ptr = target.ptr, source.ptr
-    axes = []
-    for position in range(len(target.shape)):
+    axes, widest, is_sorted = [], 0, True
+    for position in range(len(target.shape) - 1, -1, -1):
         axis = new_axis(target.shape[position], target.strides[position], source.strides[position])
         if axis.length == 1 or axis.target == axis.source == 0:
             continue
@@ -125,7 +125,8 @@ def walk_over(target: Footprint, source: Footprint) -> Walk:
             source_ptr += (axis.length - 1) * axis.source
             axis.target, axis.source = -axis.target, -axis.source
         axes.append(axis)
-    if len(axes) > 1:
+        widest, is_sorted = axis.target, is_sorted and axis.target >= widest
+    if not is_sorted:
         axes.sort(key=_target_stride)
     return Walk(target_ptr, source_ptr, _merged(axes))
 

@@ -107,7 +107,7 @@ class Download:
         return _Piece(stream.record_event(UNTIMED), buffer, staged, _at(self._target, tuple(keys)))
 
     def _unpack(self, piece: _Piece) -> None:
-        piece.buffer.region.memory.history().require_written(piece.buffer.region)
+        piece.buffer.require_written()
         _assign(piece.destination, piece.staged, self._conjugated)
 
 

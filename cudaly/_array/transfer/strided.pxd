@@ -12,7 +12,7 @@ cdef dict _KINDS
 
 cpdef copy(View target, View source, StreamHandle stream)
 cpdef fill(View target, bytes element, StreamHandle stream)
-cpdef cast(View target, View source, StreamHandle stream)
+cpdef cast(View target, target_kind, View source, source_kind, StreamHandle stream)
 cdef bytes _conjugation(View target, View source)
 @cython.locals(run=Py_ssize_t, bits=Py_ssize_t, size=Py_ssize_t, rest=list, axis=Axis)
 cdef _move_bits(View target, View source, bytes flips, StreamHandle stream)

@@ -53,9 +53,9 @@ def fill(target: View, element: bytes, stream: StreamHandle) -> None:
     _move_bits(target, None, element, stream)
 
 
-def cast(target: View, source: View, stream: StreamHandle) -> None:
-    """Convert between aligned views, whose dtypes both have a `kind_of`."""
-    types = kind_of(target.dtype) or 0, target.itemsize, kind_of(source.dtype) or 0, source.itemsize
+def cast(target: View, target_kind: int, source: View, source_kind: int, stream: StreamHandle) -> None:
+    """Convert between aligned views, given the `kind_of` each."""
+    types = target_kind, target.itemsize, source_kind, source.itemsize
     _move(walk_over(target, source), types, _conjugation(target, source), [source, target], stream)
 
 

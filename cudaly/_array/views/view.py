@@ -157,6 +157,12 @@ def element_type(spec: object) -> ElementType:
     return element
 
 
+def exact_dtype(spec: object) -> np.dtype[np.generic]:
+    """`as_dtype`, quickly for the usual ones. Unlike an `ElementType`, it keeps the metadata of a number."""
+    element = element_type(spec)
+    return element.dtype if isinstance(spec, type) or spec is element.dtype or type(spec) is str else as_dtype(spec)
+
+
 def view_over(
     memory: Memory,
     ptr: int,

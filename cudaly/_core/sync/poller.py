@@ -30,6 +30,14 @@ T = TypeVar("T")
 Listener = Callable[[BaseException | None], None]
 
 _IDLE_PER_BUSY = 10  # however many lanes there are, polling takes about a tenth of a core at most
+_LONGEST_TURN = 0.001
+
+
+class _Turn(threading.local):
+    ends = 0.0
+
+
+_turn = _Turn()
 
 
 class _Poller:
@@ -190,6 +198,19 @@ def call_when_reached(lane: object, event: EventHandle, listener: Listener) -> N
 
 async def event_reached(event: EventHandle) -> None:
     await _reached(id(event), lambda: event)
+
+
+async def event_reached_soon(event: EventHandle) -> None:
+    """For an event that may have been reached already. Even then other tasks run, at least once in `_LONGEST_TURN`."""
+    running_loop()
+    if not event.is_reached():
+        await event_reached(event)
+    elif time.monotonic() >= _turn.ends:
+        try:
+            await asyncio.sleep(0)
+        finally:
+            scope.activate()
+        _turn.ends = time.monotonic() + _LONGEST_TURN
 
 
 async def tail_reached(stream: StreamHandle) -> None:

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from cudaly._core.contexts.context import ContextGuard
+from cudaly._core.contexts.context import Context, ContextGuard
 from cudaly._core.sync.event_handle import EventHandle
 from cudaly._core.sync.stream_handle import StreamHandle
 from cudaly._driver import streams
@@ -19,6 +19,9 @@ from cudaly._driver import streams
 SHORTEST_SLEEP = 60e-6  # what any sleep takes at least, with Linux's default timer slack
 LONGEST_SLEEP = 0.01
 _LATENESS = 0.008  # as a share of the time waited so far
+
+printing_contexts: set[Context] = set()
+"""Those that have loaded a kernel which may call printf."""
 
 
 def pause_after(waited: float) -> float:

@@ -3,14 +3,16 @@
 import asyncio
 import gc
 import inspect
+import time
 
 import numpy as np
 import pytest
 from arrays.support import assert_same, numbers
-from support import counting_calls, stalled
+from support import PATIENCE, counting_calls, stalled
 
 import cudaly
 from cudaly._memory import staging
+from cudaly.kernels import Out, kernel
 
 SIZES = [1, 63, 1 << 16, (1 << 16) + 1, staging.PIECE, staging.PIECE + 1]
 
@@ -45,7 +47,8 @@ def test_downloads_of_changing_sizes_never_share_a_buffer():
 def test_a_download_is_one_coroutine_that_needs_asyncio(recwarn):
     array = cudaly.zeros(1)
     for download in (array.to_numpy_async, array.item_async):
-        assert inspect.iscoroutine(closed := download())
+        closed = download()
+        assert inspect.iscoroutine(closed)
         closed.close()
         started = download()
         cudaly.synchronize()
@@ -115,3 +118,42 @@ def test_a_python_number_fills_as_a_0d_array_of_it_does(dtype):
     integers = [sign * (2**bits + nudge) for bits in (0, 7, 8, 16, 31, 53, 62) for nudge in (-1, 0) for sign in (1, -1)]
     for value in [*integers, 0.1, -0.0, 2.0, 65519.9, 65520.0, 3.5e38, 1e-50, 6e-8, float("inf"), float("nan")]:
         assert outcome(value) == outcome(np.array(value)), value
+
+
+def test_a_loop_of_awaited_downloads_lets_other_tasks_run():
+    flag = cudaly.zeros(1, np.int32)
+
+    async def main():
+        asyncio.get_running_loop().call_soon(flag.fill, 1)
+        deadline = time.monotonic() + PATIENCE
+        while not await flag.item_async():
+            assert time.monotonic() < deadline
+
+    asyncio.run(main())
+
+
+def test_a_target_that_changes_before_the_await_is_refused():
+    out = np.zeros(4, np.int32)
+    download = cudaly.full(4, 7, np.int32).to_numpy_async(out)
+    out.resize(1 << 20, refcheck=False)
+    with pytest.raises(ValueError, match="shape"):
+        asyncio.run(download)
+    assert not out.any()
+
+
+def test_a_pinned_array_and_a_view_keep_the_metadata_of_their_dtype():
+    labelled = np.dtype(np.float32, metadata={"unit": "m"})
+    assert cudaly.pinned_empty(2, labelled).dtype.metadata == {"unit": "m"}
+    assert cudaly.zeros(2, np.int32).view(labelled).dtype.metadata == {"unit": "m"}
+
+
+@pytest.mark.no_gpu
+def test_a_download_flushes_what_a_kernel_has_printed_on_another_stream():
+    @kernel('__global__ void greet(float* out) { *out = 1; printf("hello"); }')
+    def greet(out: Out[np.float32]) -> None: ...
+
+    array = cudaly.zeros(1)
+    greet.configure(1, 1, stream=cudaly.Stream())(array)
+    with counting_calls() as calls:
+        assert array.item() == 1
+    assert calls["cuStreamSynchronize"] + calls["cuEventSynchronize"] == 1
