@@ -10,13 +10,14 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import environment, machine, standin
 from benchmarks.growth import measure_growth
 from benchmarks.lateness import measure_lateness
 from benchmarks.libraries import BASELINE, CUDALY, CUPY, RIVALS, TORCH, Library
-from benchmarks.measure import FULL, QUICK, Column, measure
+from benchmarks.measure import FULL, QUICK, Column, Effort, Results, measure
 from benchmarks.report import COMPILED, PLAIN, Report, Section, write_into
 from benchmarks.rows import ROWS
 from benchmarks.scaling import measure_scaling
@@ -144,9 +145,12 @@ def sections(
     if not on_gpu:
         _leave_out([row.name for row in rows if row.needs_gpu], "it needs a GPU")
         rows = [row for row in rows if not row.needs_gpu]
+    if not any(column.library is TORCH for column in columns):
+        _leave_out([row.name for row in rows if row.imports_torch], "it needs torch")
+        rows = [row for row in rows if not row.imports_torch]
     if rows:
         used = [column for column in columns if any(column.library in row.statements for row in rows)]
-        results = measure(rows, used, QUICK if quick else FULL, other_device=min(1, len(driver.gpus) - 1))
+        results = _measure_rows(rows, used, QUICK if quick else FULL, other_device=min(1, len(driver.gpus) - 1))
         report = Report(rows, [column.title for column in used], results, facts, on_gpu)
         if options.statements:
             print(report.statements(), end="\n\n")
@@ -165,6 +169,18 @@ def sections(
     elif limits:
         simulator = SimulatorReport(measure_limits(limits, python, quick=quick), machine.processor(), quick)
         yield "simulator table", Section(str(simulator), [simulator.holds(limit) for limit in limits])
+
+
+def _measure_rows(rows: Sequence[Row], columns: Sequence[Column], effort: Effort, other_device: int) -> Results:
+    """The rows that import torch get processes of their own, each with what torch needs preloaded."""
+    alone, beside = ([row for row in rows if row.imports_torch is wanted] for wanted in (False, True))
+    results = measure(alone, columns, effort, other_device) if alone else {}
+    if beside:
+        (torch,) = [column for column in columns if column.library is TORCH]
+        preload = {"LD_PRELOAD": torch.variables.get("LD_PRELOAD", "")}
+        ours = [replace(each, variables={**each.variables, **preload}) for each in columns if each.library is CUDALY]
+        results |= measure(beside, [*ours, torch], effort, other_device)
+    return results
 
 
 def _leave_out(names: Sequence[str], reason: str) -> None:

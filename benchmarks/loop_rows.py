@@ -55,8 +55,9 @@ def call(
 def with_tensors(name: str, ours: str, torchs: str) -> Row:
     """cudaly in a process that has torch too."""
     setup = "import torch; tensor = torch.zeros((16, 16), device='cuda')"
-    ours_too = "from cudaly import asarray, share_stream, using; array = cudaly.zeros((16, 16))"
-    return Row(name, {CUDALY: ours, TORCH: torchs}, target=_EACH, setup={CUDALY: f"{setup}; {ours_too}", TORCH: setup})
+    ours_too = "from cudaly import asarray, share_stream; array = cudaly.zeros((16, 16))"
+    setups = {CUDALY: f"{setup}; {ours_too}", TORCH: setup}
+    return Row(name, {CUDALY: ours, TORCH: torchs}, target=_EACH, setup=setups, imports_torch=True)
 
 
 def step(name: str, ours: str, torchs: str) -> Row:
