@@ -39,7 +39,7 @@ def try_out(schema: Schema, call: Call, functions: Iterable[Function]) -> Plan:
     """Raises the first error, if no function takes either kind of dummy. Zeros are indices, and ones are divisors."""
     errors: list[Exception] = []
     for function in functions:
-        for value in (0, 1):
+        for value in (1,) if "pivots" in call.arguments else (0, 1):  # LAPACK would write out of bounds for a 0
             arguments = call.on_cpu(0, partial(_dummy, value))
             try:
                 return Plan.of(schema, call, function, arguments, call.invoke(function, arguments))

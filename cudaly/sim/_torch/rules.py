@@ -63,7 +63,7 @@ def waits_for_stream(overload: Overload, schema: Schema, given: Mapping[str, Any
         if len(indices) == 1 and is_mask(indices[0]) and indices[0].is_cuda and _is_a_masked_fill(given):
             return False
         return any(is_mask(index) or not index.is_cuda for index in indices)
-    if torch.Tag.dynamic_output_shape in overload.tags:
+    if torch.Tag.dynamic_output_shape in overload.tags or schema.name == "_unique":  # which torch 2.11 does not tag
         return given.get("output_size") is None
     return schema.returns_number or schema.name in _READ_THEIR_STATUS
 
