@@ -17,6 +17,7 @@ from benchmarks import environment, machine, standin
 from benchmarks.growth import measure_growth
 from benchmarks.lateness import measure_lateness
 from benchmarks.libraries import BASELINE, CUDALY, CUPY, RIVALS, TORCH, Library
+from benchmarks.loop_rows import LOOP_ROWS
 from benchmarks.measure import FULL, QUICK, Column, Effort, Results, measure
 from benchmarks.report import COMPILED, PLAIN, Report, Section, write_into
 from benchmarks.rows import ROWS
@@ -172,9 +173,13 @@ def sections(
 
 
 def _measure_rows(rows: Sequence[Row], columns: Sequence[Column], effort: Effort, other_device: int) -> Results:
-    """The rows that import torch get processes of their own, each with what torch needs preloaded."""
+    """What a row imports stays in its process, and changes what `using` does. So rows run in three groups."""
+    results: Results = {}
     alone, beside = ([row for row in rows if row.imports_torch is wanted] for wanted in (False, True))
-    results = measure(alone, columns, effort, other_device) if alone else {}
+    for is_loop in (False, True):
+        if group := [row for row in alone if (row in LOOP_ROWS) is is_loop]:
+            used = [column for column in columns if any(column.library in row.statements for row in group)]
+            results |= measure(group, used, effort, other_device)
     if beside:
         (torch,) = [column for column in columns if column.library is TORCH]
         preload = {"LD_PRELOAD": torch.variables.get("LD_PRELOAD", "")}

@@ -31,4 +31,4 @@ class Work:
 class Row(Work):
     target: Target
     needs_gpu: bool = False  # it times the device's work, of which the stand-in does none
-    imports_torch: bool = False  # into cudaly's process, which changes what `using` does there
+    imports_torch: bool = False  # into cudaly's process

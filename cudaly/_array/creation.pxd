@@ -14,6 +14,7 @@ from cudaly._core.streams.streamlike cimport resolve_stream, current_handle, han
 from cudaly._memory.pool_handle cimport PoolHandle, default_pool
 
 
+@cython.locals(handle=StreamHandle, source=PoolHandle)
 cdef inline View _allocate(shape, dtype, device, stream, pool)
 @cython.locals(pool_handle=PoolHandle, handle=StreamHandle, context=Context)
 cpdef tuple placement(device, stream, pool)
