@@ -27,6 +27,7 @@ class Limit:
     unit: str
     figure: Callable[[Probe, int], float]  # from a probe and the number of copies
     needs: str = ""  # a package without which there is no figure
+    rounds: int = 3
 
 
 LIMITS = [
@@ -54,6 +55,7 @@ LIMITS = [
         2,
         "MB",
         lambda probe, copies: probe("channel_megabytes", copies if copies == COPIES else 100),
+        rounds=1,  # it takes minutes, and memory does not vary with the load
     ),
     Limit("simulator: memory for eight full 80 GB devices", 10, "MB", lambda probe, _: probe("unwritten_megabytes", 8)),
     Limit("simulator: saxpy over a million elements", 0.5, "s", lambda probe, _: probe("saxpy_seconds", 10**6)),
@@ -111,13 +113,14 @@ class SimulatorReport:
 def measure_limits(limits: Sequence[Limit], python: str, *, quick: bool) -> dict[Limit, float]:
     print("Measuring the simulator", file=sys.stderr)
 
-    def one_round() -> list[float]:
+    def one_round(number: int) -> dict[Limit, float]:
         @cache
         def probe(work: str, size: int) -> float:
             command = [python, "-P", str(Path(__file__).with_name("simulated_work.py")), work, str(size)]
             return float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
-        return [limit.figure(probe, QUICK_COPIES if quick else COPIES) for limit in limits]
+        copies = QUICK_COPIES if quick else COPIES
+        return {limit: limit.figure(probe, copies) for limit in limits if number < limit.rounds}
 
-    rounds = [one_round() for _ in range(1 if quick else 3)]
-    return dict(zip(limits, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    rounds = [one_round(number) for number in range(1 if quick else max(limit.rounds for limit in limits))]
+    return {limit: statistics.median(each[limit] for each in rounds if limit in each) for limit in limits}
