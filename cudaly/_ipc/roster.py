@@ -11,9 +11,11 @@ import fcntl
 import os
 import struct
 
+from cudaly import _memfd
 from cudaly._ipc.inheritance import Descriptor, Start
 
 SENDER, RECEIVER = 1, 2
+_F_OFD_GETLK, _F_OFD_SETLK = 36, 37  # Linux's, which a Python built with old headers lacks
 _CLOSED = 0
 _EXPECTED = 4  # added while a copy is on its way
 _ON_THE_WAY = 1 << 32  # where the locks of such copies begin
@@ -23,7 +25,7 @@ _departures: dict[Start, tuple[Descriptor, int]] = {}
 
 
 def new_roster() -> Descriptor:
-    return Descriptor(os.memfd_create("cudaly-channel"))
+    return Descriptor(_memfd.create("cudaly-channel"))
 
 
 def expect(roster: Descriptor, side: int) -> tuple[Descriptor, int]:
@@ -31,7 +33,7 @@ def expect(roster: Descriptor, side: int) -> tuple[Descriptor, int]:
     appending, ticket = roster.reopened(os.O_WRONLY | os.O_APPEND), roster.reopened(os.O_RDWR)
     os.write(appending.number, bytes([_CLOSED]))
     position = os.lseek(appending.number, 0, os.SEEK_CUR) - 1
-    _lock(ticket, fcntl.F_OFD_SETLK, _ON_THE_WAY + position)
+    _lock(ticket, _F_OFD_SETLK, _ON_THE_WAY + position)
     os.pwrite(ticket.number, bytes([side + _EXPECTED]), position)
     return ticket, position
 
@@ -48,7 +50,7 @@ class Entry:
     def __init__(self, ticket: Descriptor, position: int, side: int) -> None:
         self.roster = ticket.reopened(os.O_RDWR)
         self._position = position
-        _lock(self.roster, fcntl.F_OFD_SETLK, position)
+        _lock(self.roster, _F_OFD_SETLK, position)
         os.pwrite(self.roster.number, bytes([side]), position)
         ticket.close()
 
@@ -64,7 +66,7 @@ class Entry:
         for position, state in enumerate(self._states()):
             if state != _CLOSED and position != self._position:
                 lock = position + _ON_THE_WAY * (state >= _EXPECTED)
-                is_gone = state % _EXPECTED == gone or _lock(self.roster, fcntl.F_OFD_GETLK, lock) == fcntl.F_UNLCK
+                is_gone = state % _EXPECTED == gone or _lock(self.roster, _F_OFD_GETLK, lock) == fcntl.F_UNLCK
                 if is_gone and self._states()[position] == state:  # it may have arrived or closed meanwhile
                     return state % _EXPECTED
         return None

@@ -9,6 +9,7 @@ import weakref
 from bisect import bisect_right, insort
 from itertools import groupby
 
+from cudaly import _memfd
 from cudaly.sim._base.sites import user_site
 from cudaly.sim._base.status import DriverError, Status, require
 from cudaly.sim._memory.address_space import SPREAD
@@ -65,7 +66,7 @@ class VirtualMemory:
     def create(self, device: Device, size: int, handle_types: int) -> Physical:
         require(size <= device.free_memory, Status.OUT_OF_MEMORY)
         try:
-            physical = Physical(os.memfd_create("cudaly-sim"), size, device, handle_types, is_imported=False)
+            physical = Physical(_memfd.create("cudaly-sim"), size, device, handle_types, is_imported=False)
             os.pwrite(physical.file, _MARK + device.uuid, size)
         except OSError:
             raise DriverError(Status.OUT_OF_MEMORY) from None
