@@ -221,6 +221,8 @@ class Sweep:
             return
         if self.in_driver and frame.f_code.co_name != "dispatch":
             return
+        if not self.in_driver and is_in(frame.f_back, SIMULATOR):  # a helper that both share, in a driver call
+            return
         self._count += 1
         if self._count > self._passed and self._is_new(stack := stack_of(frame)):
             self._passed = self._count
