@@ -41,6 +41,7 @@ def test_a_client_can_link_by_symbol(cudaly_machine, context):
     assert (library.cuCtxGetCurrent(ctypes.byref(handle)), handle.value) == (0, context)
     assert library.cuCtxGetCurrent(None) == 1
     assert library.cuGetExportTable(ctypes.byref(handle), None) == 801
+    assert library.cuIpcOpenMemHandle(ctypes.byref(handle)) == 801  # numba.cuda.is_available() looks it up
     with cudaly_machine.hold(PER_THREAD):
         address = ok(cu.cuGetProcAddress(b"cuStreamQuery", 7000, 2))[0]
         on_thread = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(address)

@@ -153,3 +153,9 @@ def get_device_pointer(caller: Caller, context: Current, address: c_uint64, poin
 @entry("cuMemHostGetFlags")
 def get_host_flags(caller: Caller, context: Current, flags: c_uint, pointer: int) -> None:
     flags.value = _pinned(caller, pointer).flags
+
+
+@entry("cuIpcOpenMemHandle")
+def open_memory_handle(caller: Caller, address: int, exported: int) -> None:
+    """Unlike other missing calls this needs a symbol: without one, `numba.cuda.is_available()` raises."""
+    raise DriverError(Status.NOT_SUPPORTED)

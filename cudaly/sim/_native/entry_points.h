@@ -116,6 +116,7 @@ ENTRY(cuEventElapsedTime, , 2000, 3)
 ENTRY(cuEventElapsedTime, _v2, 12080, 3)
 ENTRY(cuIpcGetEventHandle, , 4010, 2)
 ENTRY(cuIpcOpenEventHandle, , 4010, IPC)
+ENTRY(cuIpcOpenMemHandle, , 4010, IPC)
 
 ENTRY(cuMemGetInfo, _v2, 3020, 2)
 ENTRY(cuMemAlloc, _v2, 3020, 2)
