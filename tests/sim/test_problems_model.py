@@ -188,7 +188,7 @@ def test_written_bytes_are_tracked_exactly(steps):
             written.add(simplified(box))
             model |= set(bytes_of(box))
         else:
-            written.copy(box, box._replace(address=source), written)
+            written.copy(box, box.moved(source - box.address), written)
             model = model - set(bytes_of(box)) | {to for to in bytes_of(box) if to - box.address + source in model}
     assert {byte for byte in range(200) if written.first_gap(Box(byte, 1)) is None} == model
 

@@ -149,7 +149,7 @@ def _copy_async(caller: Caller, stream: Stream, sides: Sides, *, peer: bool = Fa
     target, source = sides
     _check_rights(caller, stream, target, source, peer)
     driver = caller.driver
-    if driver.captures.of(stream) is not None:
+    if driver.captures.open and driver.captures.of(stream) is not None:
         driver.captures.submit(stream, repeater(driver, partial(Copy, driver), target, source))
         return None
     if source.allocation is None and not target.on_host:

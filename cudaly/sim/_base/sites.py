@@ -26,9 +26,12 @@ fallbacks: list[Callable[[], FrameType | None]] = []
 """For a thread that runs none of the user's code, each may find a frame of the thread that it works for."""
 
 
-def user_site() -> Site:
-    """The innermost frame outside cudaly, the libraries that call the driver, and the standard library."""
-    site = _innermost(sys._getframe(1))
+def user_site(depth: int = 1) -> Site:
+    """The innermost frame outside cudaly, the libraries that call the driver, and the standard library.
+
+    The search begins `depth` calls up. Each frame that it visits costs Python an object.
+    """
+    site = _innermost(sys._getframe(depth))
     for fallback in fallbacks:
         site = site or _innermost(fallback())
     return site or UNKNOWN_SITE

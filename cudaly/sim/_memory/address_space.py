@@ -16,7 +16,7 @@ SPREAD = 2
 # make a device seem smaller than it is.
 _LARGEST = 1 << 45
 _SMALLEST = 1 << 24
-_BOX = struct.Struct("6Q")
+_BOX = struct.Struct("8Q")  # C reads the first six
 
 
 class AddressSpace:
@@ -82,4 +82,4 @@ class AddressSpace:
 
     def is_mapped(self, box: Box, *, writable: bool = False) -> bool:
         """Judged by the first byte and the last."""
-        return box.end < 1 << 64 and bool(self._probe(_BOX.pack(*box), writable))
+        return max(box.end, box.nbytes) < 1 << 64 and bool(self._probe(_BOX.pack(*box), writable))

@@ -16,6 +16,8 @@
 enum { SIGNALS = 32, ATTEMPTS = 100 };
 
 static PyObject *get_handler, *set_handler, *default_handler, *note_taker, *collect, *numbers[SIGNALS];
+static PyObject *signal_module;
+static PyCFunction get_directly; /* every driver call asks for every handler */
 static struct {
   PyObject *handler;
   struct sigaction action; /* setting a handler in Python overwrites its flags, and any that native code chained */
@@ -48,6 +50,10 @@ int signals_prepare(void) {
   int ready = (get_handler = import(module, "getsignal")) && (set_handler = import(module, "signal")) &&
               (default_handler = import(module, "default_int_handler")) && (collect = import("gc", "collect")) &&
               (note_taker = PyCFunction_NewEx(&definition, NULL, NULL));
+  if (ready && PyCFunction_Check(get_handler) && PyCFunction_GetFlags(get_handler) == METH_O) {
+    get_directly = PyCFunction_GetFunction(get_handler);
+    signal_module = PyCFunction_GetSelf(get_handler);
+  }
   for (int number = 1; number < SIGNALS; number++) numbers[number] = PyLong_FromLong(number);
   return ready ? 0 : -1;
 }
@@ -68,7 +74,8 @@ static PyObject *swap(int number, PyObject *handler) {
 }
 
 static PyObject *handler_of(int number) {
-  PyObject *handler = PyObject_CallFunctionObjArgs(get_handler, numbers[number], NULL);
+  PyObject *handler = get_directly ? get_directly(signal_module, numbers[number])
+                                   : PyObject_CallFunctionObjArgs(get_handler, numbers[number], NULL);
   if (!handler) signals_keep_exception();
   return handler;
 }

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from cudaly.sim._base.sites import user_site
 from cudaly.sim._races.box import Box
+from cudaly.sim._races.footprints import simplified
 from cudaly.sim._races.history import History
 from cudaly.sim._races.written import Written
 from cudaly.sim._streams.objects import Device, Operation
@@ -52,11 +53,12 @@ class Allocation:
 class Access:
     """Some bytes, and the allocation that held them when the work was enqueued. Pageable memory has none."""
 
-    __slots__ = ("allocation", "box", "on_host", "cpu_reaches")
+    __slots__ = ("allocation", "box", "footprint", "on_host", "cpu_reaches")
 
     def __init__(self, allocation: Allocation | None, box: Box) -> None:
         self.allocation = allocation
         self.box = box
+        self.footprint = simplified(box) if box.pitch else box
         self.on_host = allocation is None or allocation.on_host
         self.cpu_reaches = allocation is None or allocation.cpu_reaches
 

@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING
 from cudaly.sim._base.clocks import NOTHING, Clock
 from cudaly.sim._races.allocation import Allocation, MemoryOperation, ShadowState
 from cudaly.sim._races.box import Box
-from cudaly.sim._races.footprints import Footprint, simplified
+from cudaly.sim._races.footprints import Footprint
 from cudaly.sim._races.history import Conflict
 from cudaly.sim._races.reports import Reports, Use
 from cudaly.sim._races.value_waits import ValueWaits
@@ -122,10 +122,10 @@ class RaceDetector:
         touches = self._declared.pop(operation, [])
         for access in operation.reads:
             if access.allocation:
-                touches.append((access.allocation, simplified(access.box), False))
+                touches.append((access.allocation, access.footprint, False))
         for access in operation.writes:
             if access.allocation:
-                touches.append((access.allocation, simplified(access.box), True))
+                touches.append((access.allocation, access.footprint, True))
         for allocation, footprint, writes in touches:
             self._check_touch(operation, allocation, footprint, writes)
         if not (operation.is_copy and self._carries_junk(operation)):
@@ -178,7 +178,7 @@ class RaceDetector:
         (source,), (target,) = copy.reads, copy.writes
         if source.allocation is None or (origin := source.allocation.shadow.written) is None:
             return False
-        if (gap := origin.first_gap(simplified(source.box))) is None:
+        if (gap := origin.first_gap(source.footprint)) is None:
             return False
         if target.on_host:
             self._reports.uninitialized(Use(copy, "reads", source.box), source.allocation, gap)

@@ -24,7 +24,7 @@ def runs(footprint: Footprint) -> Iterator[Run]:
     if not isinstance(footprint, Box):
         yield from footprint.runs()
         return
-    address, width, rows, pitch, layers, layer_pitch = footprint
+    address, width, rows, pitch, layers, layer_pitch, _, _ = footprint
     for layer in range(layers):
         for row in range(rows):
             start = address + layer * layer_pitch + row * pitch

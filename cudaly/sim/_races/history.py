@@ -8,6 +8,7 @@ from cudaly.sim._races.footprints import Footprint, first_shared
 from cudaly.sim._streams.objects import Operation, Stream
 
 _SMALL_FRONT = 16
+_MAX_OVERLAPPING = 64
 _MAX_CONFLICTS = 8  # for one access, or n streams that all race would cost n * n
 
 Scale = tuple[int, int, int]  # the bits of a footprint's extent, its pitch, and the bits of its width
@@ -22,12 +23,13 @@ class History:
     A use is forgotten once a later one of the same bytes follows it: what races with the first races with the second.
     """
 
-    __slots__ = ("_front", "_grids", "_apart", "_low", "_high")
+    __slots__ = ("_front", "_grids", "_unfiled", "_overlapping", "_low", "_high")
 
     def __init__(self) -> None:
         self._front: dict[Stream, Operation] = {}  # whatever follows these follows every use
         self._grids: dict[Scale, dict[Place, Cell]] = {}
-        self._apart: dict[Footprint, Operation] = {}  # new uses beyond all earlier ones, filed only when needed
+        self._unfiled: dict[tuple[Footprint, Stream], Operation] = {}  # oldest first; most are never searched
+        self._overlapping = 0  # how many of those might let an earlier use be forgotten
         self._low = self._high = 0  # no use lies outside these addresses
 
     def add(self, operation: Operation, footprint: Footprint) -> None:
@@ -35,21 +37,21 @@ class History:
         if not self._front:
             self._low = self._high = address
         self._advance(operation)
-        if address >= self._high or end <= self._low:
-            self._apart[footprint] = operation
-        else:
-            self._file_apart()
-            self._file(operation, footprint)
+        key = footprint, operation.stream
+        if address < self._high and end > self._low and self._unfiled.pop(key, None) is None:
+            self._overlapping += 1
+            if self._overlapping > _MAX_OVERLAPPING:
+                self._file_all()
+        self._unfiled[key] = operation
         if address < self._low:
             self._low = address
         if end > self._high:
             self._high = end
 
-    def _file_apart(self) -> None:
-        if self._apart:
-            for footprint, operation in self._apart.items():
-                self._file(operation, footprint)
-            self._apart.clear()
+    def _file_all(self) -> None:
+        for (footprint, _), operation in self._unfiled.items():
+            self._file(operation, footprint)
+        self._unfiled, self._overlapping = {}, 0
 
     def _file(self, operation: Operation, footprint: Footprint) -> None:
         address = footprint.address
@@ -87,7 +89,7 @@ class History:
         return []
 
     def _search(self, operation: Operation, footprint: Footprint) -> list[Conflict]:
-        self._file_apart()
+        self._file_all()
         found: list[Conflict] = []
         for scale, grid in self._grids.items():
             for place in _near(footprint, scale, grid):
@@ -105,9 +107,9 @@ class History:
         """Forget the uses that the host knows to be done, and count the rest."""
         self._front = {stream: last for stream, last in self._front.items() if last.position > known[stream.number]}
         if not self._front:
-            self._grids, self._apart = {}, {}
+            self._grids, self._unfiled, self._overlapping = {}, {}, 0
             return 0
-        self._file_apart()
+        self._file_all()
         grids, self._grids, count = self._grids, {}, 0
         for scale, grid in grids.items():
             for place, cell in grid.items():

@@ -17,7 +17,11 @@ class Written:
 
     def add(self, footprint: Footprint) -> None:
         if isinstance(footprint, Box) and not footprint.pitch:
-            self._mark(footprint.address, footprint.end, written=True)
+            edges, start, end = self._edges, footprint.address, footprint.end
+            if not (edges and edges[-2] <= start <= edges[-1]):
+                self._mark(start, end, written=True)
+            elif end > edges[-1]:  # most writes repeat or continue the last range
+                edges[-1] = end
         elif not self._spans(footprint.address, footprint.end):
             self._pending.add(footprint)
             if len(self._pending) > _MAX_PENDING:

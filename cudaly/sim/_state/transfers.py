@@ -22,7 +22,7 @@ class Transfer(MemoryOperation):
     __slots__ = ("driver", "reads", "writes")
 
     def __init__(self, driver: Driver, duration: float, reads: tuple[Access, ...], writes: tuple[Access, ...]) -> None:
-        super().__init__(duration)
+        Operation.__init__(self, duration)  # `super()` would add a thirtieth to a copy
         self.driver = driver
         self.reads = reads
         self.writes = writes
@@ -46,7 +46,7 @@ class Copy(Transfer):
         self, driver: Driver, target: Access, source: Access, staging: ctypes.Array[ctypes.c_char] | None = None
     ) -> None:
         duration = TRANSFER_SECONDS + target.box.nbytes / _bandwidth(driver, target, source)
-        super().__init__(driver, duration, (source,), (target,))
+        Transfer.__init__(self, driver, duration, (source,), (target,))
         self.staging = staging  # the driver's own buffer, if one side is that
         self.cancelled = False
 

@@ -121,7 +121,7 @@ class WorkGraph:
     def stamp(self, stream: Stream, operation: Operation) -> None:
         """Attribute an operation to the call in progress. So far it follows only what the host has seen."""
         operation.name = self.call_name
-        operation.site = user_site()
+        operation.site = user_site(depth=4)  # a handler queues through two calls at least, under `dispatch`
         operation.captured_at = self.captured_at
         operation.stream = stream
         operation.position = stream.length

@@ -55,7 +55,7 @@ class Region:
         self.address = address
         self.layout = layout
         self.extent = layout.extent
-        self.boxes = [Box(address + offset, *sides) for offset, *sides in layout.boxes]
+        self.boxes = [box.moved(address) for box in layout.boxes]
         self._elements: torch.Tensor | None = None
 
     def on_cpu(self, *, copy: bool = False) -> torch.Tensor:
