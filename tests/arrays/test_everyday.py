@@ -28,6 +28,14 @@ def test_item(value):
         assert (type(found), found) == (type(expected), expected)
 
 
+@pytest.mark.parametrize("code", "?bBhHiIlLqQefdFD")
+def test_item_reads_any_bytes_as_numpy_does(code):
+    noise = np.random.default_rng(0).bytes(64)
+    values = np.frombuffer(noise + b"\xff" * 16 + b"\0" * 16, code)
+    array = cudaly.to_device(values)
+    assert [repr(element.item()) for element in array] == [repr(value) for value in values.tolist()]
+
+
 @pytest.mark.parametrize("size", [0, 2])
 def test_item_needs_one_element(size):
     for method in (cudaly.zeros(size).item, cudaly.zeros(size).item_async):

@@ -51,7 +51,7 @@ def send_on_a_thread(sender):
 
 
 def pass_on_the_receiver(sender, receiver, results):
-    multiprocessing.get_context("spawn").Process(target=take_all, args=(receiver, results)).start()
+    multiprocessing.get_context("spawn").Process(target=report_all, args=(receiver, results)).start()
     send(sender, [7], "return")
 
 
@@ -62,14 +62,18 @@ def take(receiver, count, ending):
     end(receiver, ending)
 
 
-def take_all(receiver, results):
+def take_all(receiver):
     found = []
     try:
         while True:
             with receiver.take(PATIENCE) as array:
                 found.append(array[0].item())
     except (EOFError, ipc.ProcessLostError) as error:
-        results.send((found, type(error)))
+        return found, type(error)
+
+
+def report_all(receiver, results):
+    results.send(take_all(receiver))
 
 
 def send_for_ever(sender, results):

@@ -15,16 +15,6 @@ import cudaly
 from cudaly import ipc
 
 
-def take_all(receiver):
-    found = []
-    try:
-        while True:
-            with receiver.take(PATIENCE) as array:
-                found.append(array[0].item())
-    except (EOFError, ipc.ProcessLostError) as error:
-        return found, type(error)
-
-
 def answer(connection):
     assert connection.poll(PATIENCE)
     return connection.recv()
@@ -46,14 +36,14 @@ def test_what_a_child_has_sent_arrives_after_it_has_ended(start, ending, error, 
     child = start(children.send, sender, range(3), ending, context=multiprocessing.get_context(method))
     sender.close()
     child.join(PATIENCE)
-    assert take_all(receiver) == ([0, 1, 2], error)
+    assert children.take_all(receiver) == ([0, 1, 2], error)
 
 
 def test_a_child_does_not_end_before_its_slots_are_sent(start, cudaly_machine):
     sender, receiver = ipc.channel(4, np.int32)
     start(children.send_behind_slow_work, sender)
     sender.close()
-    assert take_all(receiver) == ([7], EOFError)
+    assert children.take_all(receiver) == ([7], EOFError)
 
 
 def test_the_end_comes_after_every_sender(start):
@@ -61,7 +51,7 @@ def test_the_end_comes_after_every_sender(start):
     for first, ending in ((0, "close"), (100, "return"), (200, "close")):
         start(children.send, sender, range(first, first + 20), ending)
     sender.close()
-    found, error = take_all(receiver)
+    found, error = children.take_all(receiver)
     assert error is EOFError and sorted(found, key=lambda value: value // 100) == [
         *range(20),
         *range(100, 120),
@@ -72,7 +62,7 @@ def test_the_end_comes_after_every_sender(start):
 def test_each_array_goes_to_one_receiver(start, pipe):
     sender, receiver = ipc.channel(4, np.int32)
     for _ in range(2):
-        start(children.take_all, receiver, pipe[1])
+        start(children.report_all, receiver, pipe[1])
     receiver.close()
     children.send(sender, range(30))
     (first, error), (second, other_error) = answer(pipe[0]), answer(pipe[0])
@@ -84,14 +74,14 @@ def test_a_death_is_seen_while_other_copies_are_open_and_what_was_taken_stays(st
     child = start(children.send, sender, [7], "kill")
     with receiver.take(PATIENCE) as array:
         child.join(PATIENCE)
-        assert take_all(receiver) == ([], ipc.ProcessLostError)
+        assert children.take_all(receiver) == ([], ipc.ProcessLostError)
         assert array.to_numpy().tolist() == [7] * 4
 
 
 def test_a_child_that_is_killed_as_it_starts_is_lost(start):
     sender, receiver = ipc.channel(4, np.int32)
     start(children.send, sender, [], context=multiprocessing.get_context("spawn")).kill()
-    assert take_all(receiver) == ([], ipc.ProcessLostError)
+    assert children.take_all(receiver) == ([], ipc.ProcessLostError)
 
 
 def test_a_child_that_never_starts_is_not_missed(forkserver):
@@ -99,14 +89,14 @@ def test_a_child_that_never_starts_is_not_missed(forkserver):
     with pytest.raises(TypeError):
         forkserver.Process(args=(sender, threading.Lock())).start()
     sender.close()
-    assert take_all(receiver) == ([], EOFError)
+    assert children.take_all(receiver) == ([], EOFError)
 
 
 def test_a_child_s_copies_close_after_its_threads_and_before_it_joins_its_children(start, pipe):
     sender, receiver = ipc.channel(4, np.int32)
     start(children.send_on_a_thread, sender)
     sender.close()
-    assert take_all(receiver) == ([7], EOFError)
+    assert children.take_all(receiver) == ([7], EOFError)
     sender, receiver = ipc.channel(4, np.int32)
     start(children.pass_on_the_receiver, sender, receiver, pipe[1])
     sender.close()

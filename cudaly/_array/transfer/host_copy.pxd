@@ -11,6 +11,7 @@ from cudaly._memory.pinned cimport Pinned, find_contiguous
 
 cdef object _ndarray, _empty
 cdef list _open_captures
+cdef dict _UNPACK_ITEM
 
 cpdef upload(View target, source, stream)
 cpdef upload_whole(View target, array, stream)
@@ -27,5 +28,6 @@ cdef bint _try_download(View source, target, stream, bint always_waits) except -
 @cython.locals(address=Py_ssize_t)
 cdef _begin_async(View source, out, stream)
 cdef _download_staged(View source, Py_ssize_t address, StreamHandle stream)
+cdef staging.Buffer _fetch_and_wait(View source, StreamHandle stream)
 cdef staging.Buffer _fetch(View source, StreamHandle stream)
 cdef _require_one_element(View source)

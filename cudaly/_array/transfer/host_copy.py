@@ -5,6 +5,7 @@ copied as it is. Pageable memory that fits one pinned buffer (`_memory/staging.p
 by the host. With no `stream`, a copy goes to the current stream of the array's device.
 """
 
+import struct
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import TypeGuard
@@ -23,6 +24,7 @@ from cudaly._memory.pinned import find_contiguous
 
 _ndarray, _empty = np.ndarray, np.empty
 _open_captures = open_captures
+_UNPACK_ITEM = {np.dtype(code): struct.Struct(f"={code}").unpack_from for code in "?bBhHiIqQefd"}
 
 
 def upload(target: View, source: object, stream: object) -> None:
@@ -59,7 +61,13 @@ def to_numpy_async(source: View, out: object, stream: object) -> Coroutine[objec
 
 def item(source: View, stream: object) -> object:
     _require_one_element(source)
-    return to_numpy(source, None, stream).item()
+    unpack = _UNPACK_ITEM.get(source.dtype)
+    if unpack is None or not _is_plain(source):
+        return to_numpy(source, None, stream).item()
+    buffer = _fetch_and_wait(source, choose_stream(stream, source.memory.context))
+    (value,) = unpack(buffer.bytes)
+    buffer.reuse()
+    return value
 
 
 def item_async(source: View, stream: object) -> Coroutine[object, None, object]:
@@ -129,11 +137,16 @@ def _begin_async(source: View, out: object, stream: object) -> Callable[[], Coro
 
 
 def _download_staged(source: View, address: int, stream: StreamHandle) -> None:
+    buffer = _fetch_and_wait(source, stream)
+    cpython.copy_bytes(address, buffer.region.ptr, source.nbytes)
+    buffer.reuse()
+
+
+def _fetch_and_wait(source: View, stream: StreamHandle) -> staging.Buffer:
     buffer = _fetch(source, stream)
     ordering.wait_for_work(stream)
     buffer.require_written()
-    cpython.copy_bytes(address, buffer.region.ptr, source.nbytes)
-    buffer.reuse()
+    return buffer
 
 
 def _fetch(source: View, stream: StreamHandle) -> staging.Buffer:

@@ -40,8 +40,7 @@ cdef class View(Region):
     cdef inline View _sibling(self)
 
 
-cdef ElementType _latest
-
+@cython.locals(element=ElementType)
 cpdef ElementType element_type(spec)
 cpdef View view_over(Memory memory, Py_ssize_t ptr, tuple shape, tuple strides, dtype, bint readonly)
 cpdef View new_view(shape, dtype, Context context, StreamHandle stream)

@@ -18,7 +18,7 @@ from cudaly._memory.region import Region
 _SMALL = 1 << 28  # two such factors and a small item size cannot overflow
 _SMALL_ITEM = 64
 _MAX_AXES = layout.MAX_AXES
-_element_types: dict[type | str, "ElementType"] = {}
+_element_types: dict[object, "ElementType"] = {}  # numbers only: by scalar type, by the dtype's class and by name
 
 
 class ElementType:
@@ -28,14 +28,11 @@ class ElementType:
 
     def __init__(self, dtype: np.dtype[np.generic]) -> None:
         self.dtype = dtype
-        self.scalar_type = dtype.type if is_numeric(dtype) else dtype  # np.void and the like name no single dtype
+        self.scalar_type = dtype.type
         self.padded = records.is_padded(dtype)
         self.itemsize = self.dtype.itemsize
         self.strides = (self.itemsize,)  # of a vector
         self.zero = dtype.type(0).tobytes() if is_numeric(dtype) else None  # not every float type has a zero
-
-
-_latest = ElementType(np.dtype(np.float32))  # most programs keep to one type, so the last is tried first
 
 
 class View(Region):
@@ -150,11 +147,10 @@ class View(Region):
 
 
 def element_type(spec: object) -> ElementType:
-    global _latest
-    element = _latest
-    if spec is not element.scalar_type and spec is not element.dtype:
-        element = _latest = _find_element_type(spec)
-    return element
+    element = _element_types.get(spec if type(spec) is type else type(spec))
+    if element is not None and (spec is element.scalar_type or spec is element.dtype):
+        return element
+    return _find_element_type(spec)
 
 
 def exact_dtype(spec: object) -> np.dtype[np.generic]:
@@ -211,19 +207,14 @@ def _simple_size(shape: tuple[object, ...]) -> int:
 
 
 def _find_element_type(spec: object) -> ElementType:
-    if isinstance(spec, np.dtype):
-        element = _element_types.get(spec.type)
-        element = element if element is not None and element.dtype is spec else None
-    else:
-        element = _element_types.get(spec) if isinstance(spec, type) or type(spec) is str else None
+    element = _element_types.get(spec) if type(spec) is str else None
     if element is None:
         dtype = as_dtype(spec)
         if not is_numeric(dtype):  # there is no end to these, so they are not cached
             return ElementType(dtype)
-        scalar_type = dtype.type
-        element = _element_types.get(scalar_type)
+        element = _element_types.get(dtype.type)
         if element is None:
-            element = _element_types[scalar_type] = ElementType(np.dtype(scalar_type))
+            element = _element_types[dtype.type] = _element_types[type(dtype)] = ElementType(np.dtype(dtype.type))
         if type(spec) is str:
             _element_types[spec] = element
     return element
