@@ -85,7 +85,7 @@ cudaly.set_device(0)
 socket.send_fds(socket.socket(fileno=int(sys.argv[1])), [b"."], [export_sevens()])
 os.kill(os.getpid(), signal.SIGKILL)
 """
-    path = os.pathsep.join([*map(str, Path(__file__).parents[1:3]), *filter(None, [os.environ.get("PYTHONPATH")])])
+    path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])
     ours, theirs = socket.socketpair()
     with ours, theirs:
         command = [sys.executable, "-c", program, str(theirs.fileno())]
