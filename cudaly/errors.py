@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -31,7 +30,7 @@ class CudaError(RuntimeError):
     name: str
     """The driver's name for the status, such as `CUDA_ERROR_INVALID_VALUE`. With no status, the name of the class."""
 
-    _device: Device | partial[Device] | None = None  # after pickling, what looks it up by its UUID
+    _device: Device | tuple[type[Device], str] | None = None  # after pickling, the class and a UUID
 
     def __init__(
         self, message: str = "", code: int | None = None, name: str | None = None, device: Device | None = None
@@ -44,15 +43,18 @@ class CudaError(RuntimeError):
     @property
     def device(self) -> Device | None:
         """The GPU on which it went wrong, or `None` if it concerns no one GPU that this process can see."""
+        if not isinstance(self._device, tuple):
+            return self._device
+        look_up, uuid = self._device
         try:
-            return self._device() if isinstance(self._device, partial) else self._device
+            return look_up(uuid)
         except CudaError:
             return None
 
     def __reduce__(self) -> tuple[object, ...]:
         """A `Device` could be loaded only where it is visible, and would start the driver there."""
         device = self._device
-        lookup = device if device is None or isinstance(device, partial) else partial(type(device), device.uuid)
+        lookup = device if device is None or isinstance(device, tuple) else (type(device), device.uuid)
         return type(self), self.args, vars(self) | {"_device": lookup}
 
 

@@ -225,7 +225,7 @@ def stalled(stream):
     """Queues work on a stream that does not finish until the `with` statement ends."""
     machine = sim.current()
     if machine is None:
-        with _waiting_on_a_flag(stream):
+        with waiting_on_a_flag(stream):
             yield
     else:
         with machine.hold(stream):
@@ -234,10 +234,12 @@ def stalled(stream):
 
 
 @contextlib.contextmanager
-def _waiting_on_a_flag(stream):
+def waiting_on_a_flag(stream):
+    """How a real GPU is stalled."""
     from cudaly._array.transfer import strided  # and with it NumPy, which some scripts must do without
 
-    strided._function("move", stream.device._context)  # to load it later would wait for the stalled stream
+    if stream.device._context not in strided._functions:  # to load them later would wait for the stalled stream
+        strided._load(stream.device._context)
     # A sleeping host function would not do: the driver may run those of all streams one after another.
     with pushed(primary_context(stream.device.index)):
         # Never freed, because freeing pinned memory may wait for streams that are still stalled.

@@ -1,4 +1,4 @@
-"""The check that runs after every test must itself be able to fail."""
+"""The suite's own helpers. The check that runs after every test must itself be able to fail."""
 
 import gc
 import shutil
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import Tidiness, run_python, switch_to
+from support import Tidiness, run_python, run_script, switch_to
 
 import cudaly
 
@@ -54,3 +54,16 @@ def test_memory_that_is_left_behind_is_found(kind, request):
     assert "memory in use" in tidiness.complaints(timeout=0)[0]
     del kept
     assert tidiness.complaints() == []
+
+
+def test_the_stall_for_real_gpus_works_on_any_driver():
+    program = """
+        import cudaly, support
+
+        stream = cudaly.Stream()
+        with support.waiting_on_a_flag(stream):
+            print(stream.query())
+        stream.synchronize(timeout=support.PATIENCE)
+        print(stream.query())
+    """
+    assert run_script(program).split() == ["False", "True"]

@@ -54,7 +54,7 @@ class _ActingLoader(Loader):
         return self._loader.create_module(spec)
 
     def exec_module(self, module: ModuleType) -> None:
-        module.__loader__ = self._spec.loader = self._loader
+        vars(module)["__loader__"] = self._spec.loader = self._loader
         self._before(module)
         self._loader.exec_module(module)
         self._after(module)
