@@ -50,7 +50,7 @@ def shim() -> list[Extension]:
         Extension(nvml, ["cudaly/sim/_native/nvml.c"], extra_link_args=["-Wl,-soname,libnvidia-ml.so.1"]),
         Extension(
             runtime,
-            ["cudaly/sim/_torch/runtime.c", "cudaly/sim/_torch/mutexes.c"],
+            [str(path) for path in sorted(Path("cudaly/sim/_torch").glob("*.c"))],
             depends=["cudaly/sim/_native/shim.h"],
             extra_link_args=["-Wl,-Bsymbolic"],
         ),

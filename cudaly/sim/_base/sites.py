@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from functools import cache, lru_cache
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 _CUDALY = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
@@ -22,8 +22,8 @@ UNKNOWN_SITE = Site("<unknown>", 0)
 _shared_site = lru_cache(4096)(Site)  # every operation keeps one, and a program has few
 
 
-fallbacks: list[Callable[[], FrameType | None]] = []
-"""For a thread that runs none of the user's code, each may find a frame of the thread that it works for."""
+fallbacks: list[Callable[[], list[tuple[CodeType, int]]]] = []
+"""For a thread that runs none of the user's code, each may give the code and lines of the thread that it works for."""
 
 
 def user_site(depth: int = 1) -> Site:
@@ -31,19 +31,17 @@ def user_site(depth: int = 1) -> Site:
 
     The search begins `depth` calls up. Each frame that it visits costs Python an object.
     """
-    site = _innermost(sys._getframe(depth))
-    for fallback in fallbacks:
-        site = site or _innermost(fallback())
-    return site or UNKNOWN_SITE
-
-
-def _innermost(frame: FrameType | None) -> Site | None:
+    frame: FrameType | None = sys._getframe(depth)
     while frame is not None:
         file = frame.f_code.co_filename
         if _is_users(file) and (file != "<string>" or "__name__" in frame.f_globals):  # not a library's `exec`
             return _shared_site(file, frame.f_lineno or 0)
         frame = frame.f_back
-    return None
+    for fallback in fallbacks:
+        for code, line in fallback():
+            if _is_users(code.co_filename):
+                return _shared_site(code.co_filename, line)
+    return UNKNOWN_SITE
 
 
 @cache

@@ -52,7 +52,7 @@ def _install(machine: Machine) -> None:
     machine._dispatcher.libraries[runtime.ROW] = polls.screen
     machine._driver.reports.advise = _advise
     machine._caches.append(partial(_cached, machine))
-    sites.fallbacks.append(internals.waiting_frame)
+    sites.fallbacks.append(internals.waiting_stack)
 
 
 def _advise(first: Call, second: Call, fix: str) -> str:

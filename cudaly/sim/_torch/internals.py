@@ -1,16 +1,16 @@
 """Every private name of torch's that the simulator uses. `installing.py` reports a version that lacks one."""
 
 import operator
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from functools import cache, reduce
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import torch
 
 from cudaly.errors import CudaUnavailableError
+from cudaly.sim._torch import runtime
 
 Overload: TypeAlias = Any  # such as torch.ops.aten.add.Tensor
 Function: TypeAlias = Callable[..., object]
@@ -122,15 +122,13 @@ def negated(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._neg_view()
 
 
-def waiting_frame() -> FrameType | None:
-    """The frame of a thread that waits for autograd's threads or for those of `DataParallel`."""
-    for frame in sys._current_frames().values():
-        caller: FrameType | None = frame
-        while caller is not None:
-            if caller.f_code.co_name in _WAIT_FOR_THREADS:
-                return caller
-            caller = caller.f_back
-    return None
+def waiting_stack() -> runtime.Stack:
+    """The calls that led a thread to wait for autograd's threads, or for those of `DataParallel`."""
+    for stack in runtime.stacks().values():
+        for depth, (code, _) in enumerate(stack):
+            if code.co_name in _WAIT_FOR_THREADS:
+                return stack[depth:]
+    return []
 
 
 def switch_off_jit_fuser() -> None:

@@ -1,8 +1,10 @@
-"""Loads the library that `runtime.c` and `mutexes.c` make, and wraps it with types."""
+"""Loads the library that the C files in this folder make, and wraps it with types."""
 
 import ctypes
 import os
+import sys
 from functools import cache
+from types import CodeType
 
 from cudaly.errors import CudaUnavailableError
 from cudaly.sim._machine import Live
@@ -12,6 +14,9 @@ PATH = os.path.join(os.path.dirname(__file__), "libcudaly_runtime.so.1")
 ROW = -2  # under which it calls Python through the driver's bridge
 
 _TORCH = ("libc10_cuda.so", "libtorch_cuda.so", "libtorch_python.so")
+_ReadStacks = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
+
+Stack = list[tuple[CodeType, int]]  # the code and line of each call, innermost first
 
 
 @cache
@@ -25,6 +30,12 @@ def library() -> ctypes.CDLL:
         ) from error
     ctypes.c_int.in_dll(driver, "cudaly_sim_has_runtime").value = True
     return runtime
+
+
+def stacks() -> dict[int, Stack]:
+    """The calls that each thread is in."""
+    found: dict[int, Stack] = _ReadStacks(("cudaly_runtime_stacks", library()))(sys._current_frames)
+    return found
 
 
 def release_gil_in_mutexes() -> None:

@@ -112,6 +112,35 @@ def test_threads_that_allocate_do_not_deadlock(run):
     assert output(result) == "{261000.0} []"
 
 
+def test_naming_a_backward_operator_frees_nothing_of_another_thread(run):
+    # If it did, it would wait for torch's allocator while it held up every driver call.
+    result = run("""
+        import sys, threading, time
+        from concurrent.futures import ThreadPoolExecutor
+
+        class Local:
+            def __del__(self):
+                freed_on.add(threading.get_ident())
+
+        def work(local):
+            time.sleep(0)
+
+        def churn():
+            while not done.is_set():
+                work(Local())
+            return {threading.get_ident()}
+
+        freed_on, done, x = set(), threading.Event(), torch.ones(1, device="cuda", requires_grad=True)
+        sys.setswitchinterval(1e-5)
+        churning = ThreadPoolExecutor().submit(churn)
+        for _ in range(300):
+            x.sin().cos().backward()
+        done.set()
+        print(churning.result() == freed_on)
+    """)
+    assert output(result) == "True"
+
+
 def test_anything_may_be_alive_at_exit(run):
     result = run("""
         import atexit
