@@ -10,9 +10,12 @@ import numpy as np
 import numpy.typing as npt
 
 from cudaly._array.array import DeviceArray, ScalarT
+from cudaly._array.base import view_of
 from cudaly._array.creation import empty, full, zeros
 from cudaly._array.interop import host_arrays, importing
-from cudaly._array.views.dtypes import as_dtype, native
+from cudaly._array.views.dtypes import native
+from cudaly._array.views.view import exact_dtype
+from cudaly._core.devices.device import device_at
 from cudaly._memory.pools import MemoryPool
 from cudaly.protocols import ArrayLike, DeviceLike, StreamLike
 
@@ -186,10 +189,11 @@ def _imitate(
 ) -> tuple[tuple[int, ...], np.dtype[np.generic], DeviceLike | None]:
     home: int | None
     if isinstance(model, DeviceArray):
+        view = view_of(model)
         return (
-            model.shape,
-            model.dtype if dtype is None else as_dtype(dtype),
-            model.device if device is None else device,
+            view.shape,
+            view.dtype if dtype is None else exact_dtype(dtype),
+            device_at(view.memory.context.index) if device is None else device,
         )
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(model, torch.Tensor):
@@ -200,4 +204,4 @@ def _imitate(
     else:
         array = np.asarray(host_arrays.for_reading(model))
         shape, own, home = array.shape, native(array.dtype), None
-    return shape, as_dtype(own if dtype is None else dtype), home if device is None else device
+    return shape, exact_dtype(own if dtype is None else dtype), home if device is None else device

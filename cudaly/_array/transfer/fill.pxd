@@ -12,6 +12,6 @@ cdef Py_ssize_t _WIDEST_WORD
 cpdef fill(View target, value, stream)
 cpdef repeat(View target, bytes element, stream)
 cdef _fill(View target, bytes pattern, StreamHandle stream)
-cdef Py_ssize_t _word_size(View target, bytes pattern) except -1
-cdef list _words_of(bytes pattern, Py_ssize_t size)
+@cython.locals(size=Py_ssize_t)
+cdef list _words_of(bytes pattern, View target)
 cdef _set(Plan plan, offset, bytes word, StreamHandle stream)

@@ -40,8 +40,7 @@ def repeat(target: View, element: bytes, stream: object) -> None:
 
 
 def _fill(target: View, pattern: bytes, stream: StreamHandle) -> None:
-    size = _word_size(target, pattern)
-    words = _words_of(pattern, size)
+    words = _words_of(pattern, target)
     if target.dense and len(words) == 1:
         contiguous.fill(stream, target, words[0])
         return
@@ -55,7 +54,7 @@ def _fill(target: View, pattern: bytes, stream: StreamHandle) -> None:
         return
     with Operation(stream, writes=[target]):
         for position, word in enumerate(words):  # one pass for each word of the element
-            _set(plan, position * size, word, stream)
+            _set(plan, position * len(word), word, stream)
 
 
 def _broadcast(pattern: bytes, target: View, stream: StreamHandle) -> View:
@@ -66,15 +65,11 @@ def _broadcast(pattern: bytes, target: View, stream: StreamHandle) -> View:
     return view_over(one.memory, one.ptr, target.shape, (0,) * len(target.shape), target.dtype, True)
 
 
-def _word_size(target: View, pattern: bytes) -> int:
-    """The widest word that every element is aligned to. Single bytes serve for a pattern such as zero."""
-    if pattern.count(pattern[0]) == len(pattern):
-        return 1
-    return min(_WIDEST_WORD, target.alignment())
-
-
-def _words_of(pattern: bytes, size: int) -> list[bytes]:
-    """Split `pattern` into words of `size` bytes. If they are all equal, return just one."""
+def _words_of(pattern: bytes, target: View) -> list[bytes]:
+    """Split `pattern` into the widest words that every element is aligned to. If they are all equal, return one."""
+    if pattern.count(pattern[0]) == len(pattern):  # such as zero
+        return [pattern[:1]]
+    size = min(_WIDEST_WORD, target.alignment())
     if pattern == pattern[:size] * (len(pattern) // size):
         return [pattern[:size]]
     return [pattern[offset : offset + size] for offset in range(0, len(pattern), size)]
